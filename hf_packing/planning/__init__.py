@@ -1,0 +1,1 @@
+"""Lengths to packs, batches and rank shares. Nothing here sees a token."""
