@@ -1,0 +1,156 @@
+"""Widen the anchors of each assistant message to its whole turn: after the header, through the end token."""
+
+import re
+from bisect import bisect_left
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+from hf_packing.errors import RowError
+from hf_packing.templates.chat.anchors import NO_SPANS, Anchor
+from hf_packing.templates.chat.grammar import Grammar, shared_prefix
+from hf_packing.templates.chat.messages import Message
+from hf_packing.templates.engine import Span
+
+_SPACE = re.compile(r"\s*")
+_OPEN_TAG = re.compile(r"<(\w+)>$")
+
+
+class Turn(NamedTuple):
+    """An assistant's turn, or the bare text of any other message."""
+
+    start: int
+    stop: int
+    message: int
+
+
+@dataclass
+class _Run:
+    """Anchors of one message that follow each other in the text."""
+
+    start: int
+    stop: int
+    message: int
+    role: str
+    has_calls: bool
+
+
+def find_turns(
+    text: str, messages: list[Message], anchors: list[Anchor], grammar: Grammar, generation: list[Span] | None
+) -> list[Turn]:
+    _check_nothing_dropped(messages, anchors)
+    runs = []
+    for index, members in groupby(anchors, key=lambda anchor: anchor.message):
+        group = list(members)
+        has_calls = any(anchor.part == "call" for anchor in group)
+        runs.append(_Run(group[0].start, max(a.stop for a in group), index, messages[index]["role"], has_calls))
+    others = [Turn(run.start, run.stop, run.message) for run in runs if run.role != "assistant"]
+    if generation:
+        return sorted(others + _own_blocks(generation, runs, messages))
+
+    turns, position, role = [], 0, "user"
+    for index, run in enumerate(runs):
+        stop = run.stop
+        if run.role == "assistant":
+            following = runs[index + 1] if index + 1 < len(runs) else None
+            stop = _turn_stop(text, run, following, grammar)
+            turns.append(Turn(_turn_start(text, position, role, run, grammar), stop, run.message))
+        position, role = stop, run.role
+    return sorted(others + turns)
+
+
+def _check_nothing_dropped(messages: list[Message], anchors: list[Anchor]) -> None:
+    shown = {anchor.message for anchor in anchors}
+    calls = sum(len(message.get("tool_calls", ())) for message in messages)
+    if sum(anchor.part == "call" for anchor in anchors) < calls:
+        raise RowError("template drops tool calls")
+    for index, message in enumerate(messages):
+        if index not in shown and message["role"] == "assistant":
+            raise RowError(NO_SPANS, f"the template does not show message {index}")
+        if index not in shown and message["role"] == "tool" and message["content"].strip():
+            raise RowError("template drops tool results")
+
+
+def _own_blocks(blocks: list[Span], runs: list[_Run], messages: list[Message]) -> list[Turn]:
+    """Give each ``{% generation %}`` block to the message that it holds, closes or opens."""
+    starts, turns = [run.start for run in runs], []
+    for start, stop in blocks:
+        after = bisect_left(starts, stop)
+        held = [run for run in runs[max(0, bisect_left(starts, start) - 1) : after] if run.stop > start]
+        answers = [run for run in held if run.role == "assistant"]
+        owners = answers or [run for run in runs[max(0, after - 1) : after + 1] if run.role == "assistant"][:1]
+        if not owners:
+            continue
+        if len({messages[run.message].get("weight", 1) for run in owners}) > 1:
+            raise RowError(NO_SPANS, "one generation block holds messages of different weights")
+        # A block may wrap a tool's result too, which the model does not write.
+        for run in held:
+            if run.role != "assistant":
+                turns.append(Turn(start, run.start, owners[-1].message))
+                start = run.stop
+        turns.append(Turn(start, stop, owners[-1].message))
+    return [turn for turn in turns if turn.start < turn.stop]
+
+
+def _turn_start(text: str, position: int, previous_role: str, run: _Run, grammar: Grammar) -> int:
+    opening = grammar.openings.get(previous_role, grammar.openings["user"])
+    start = _skip_space(text, position, run.start)
+    prompt = opening.prompt
+    if not text.startswith(opening.required, start, run.start):
+        start = text.rfind(opening.header, position, run.start)
+        if start < 0 and previous_role == "assistant" and not _has_words(text[position : run.start], run):
+            return _skip_space(text, position, run.start)  # the template joins the two messages in one turn
+        if start < 0:
+            raise RowError(NO_SPANS, f"no header stands before message {run.message}")
+        prompt = opening.header + prompt.partition(opening.header)[2]
+    prefilled = shared_prefix(prompt, text[start : start + len(prompt) + 40])
+    # An empty block, as in `<think></think>`, is trained whole where the prompt would have opened it otherwise.
+    tag = _OPEN_TAG.search(prefilled)
+    if tag and prefilled != prompt and text.startswith(f"</{tag[1]}>", start + len(prefilled)):
+        prefilled = prefilled[: tag.start()]
+    return min(start + len(prefilled), run.start)
+
+
+def _has_words(gap: str, run: _Run) -> bool:
+    """Whether template text between two answers could be a header that no probe showed."""
+    return not run.has_calls and bool(re.sub(r"<[^<>\s]+>", "", gap).strip())
+
+
+def _turn_stop(text: str, run: _Run, following: _Run | None, grammar: Grammar) -> int:
+    limit = following.start if following else len(text)
+    stop = None if run.has_calls else _after_answer(text, run.stop, limit, grammar.answer_ends[following is None :])
+    if stop is None:
+        hits = [(found, tag) for tag in grammar.stop_tags if (found := text.find(tag, run.stop, limit)) >= 0]
+        stop = min(hits)[0] + len(min(hits)[1]) if hits else None
+    if stop is None:
+        stop = _stop_without_token(text, run, following, limit, grammar)
+    if following is None and grammar.chat_end and text.startswith(grammar.chat_end, stop):
+        return stop + len(grammar.chat_end)
+    return stop
+
+
+def _after_answer(text: str, position: int, limit: int, endings: tuple[str, ...]) -> int | None:
+    space = _skip_space(text, position, limit)
+    for ending in endings:
+        if ending.strip() and text.startswith(ending.lstrip(), space, limit):
+            return space + len(ending.lstrip())
+        if ending.isspace() and (found := text.rfind(ending, position, space)) >= 0:
+            return found + len(ending)
+    return None
+
+
+def _stop_without_token(text: str, run: _Run, following: _Run | None, limit: int, grammar: Grammar) -> int:
+    if following is None and not grammar.answer_ends[1].strip():
+        return limit
+    if not run.has_calls and (not grammar.answer_ends[0] or (following and following.role == "assistant")):
+        return run.stop
+    if following and following.role == "tool" and grammar.result_opening.strip():
+        found = text.rfind(grammar.result_opening.strip(), run.stop, limit)
+        if found >= 0:
+            return found
+    raise RowError(NO_SPANS, f"no end of turn follows message {run.message}")
+
+
+def _skip_space(text: str, position: int, limit: int) -> int:
+    space = _SPACE.match(text, position, limit)
+    return space.end() if space else position

@@ -1,0 +1,107 @@
+"""Templates for base models: whole documents, and prompts with completions."""
+
+import re
+from collections.abc import Sequence
+from string import Formatter
+from typing import Any
+
+import numpy as np
+
+from hf_packing import columns as c
+from hf_packing.errors import RowError, SetupError
+from hf_packing.templates.encoding import Example
+from hf_packing.templates.engine import Text, Tokens
+from hf_packing.templates.rendered import RenderedTemplate, Rendering
+from hf_packing.templates.rows import Row, filled_text, require_columns, text_of
+from hf_packing.templates.tokenizer import document_marks
+
+
+class _DocumentTemplate(RenderedTemplate):
+    """Puts the tokenizer's BOS before the text and a trained EOS after it, unless the text has them."""
+
+    def __init__(self, tokenizer: Any, max_length: int | None, overflow: str, strict: bool, engine: str) -> None:
+        super().__init__(tokenizer, max_length, overflow, strict, engine)
+        self._before, self._after = document_marks(self.tokenizer)
+
+    def _example(self, rendering: Rendering, tokens: Tokens) -> Example:
+        ids, labels = super()._example(rendering, tokens).columns.values()
+        before = self._before if ids[: len(self._before)].tolist() != self._before else []
+        after = self._after if ids[-len(self._after) :].tolist() != self._after else []
+        first_labels = before if rendering.rest_trained else [c.IGNORE] * len(before)
+        parts = {c.INPUT_IDS: [before, ids, after], c.LABELS: [first_labels, labels, after]}
+        return Example({name: np.concatenate(part, dtype=np.int32, casting="unsafe") for name, part in parts.items()})
+
+
+class TextTemplate(_DocumentTemplate):
+    """Documents, each ended by EOS. Every token is trained; a blank document fails."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        column: str = "text",
+        *,
+        max_length: int | None = None,
+        overflow: str = "drop",
+        strict: bool = False,
+        engine: str = "auto",
+    ) -> None:
+        super().__init__(tokenizer, max_length, overflow, strict, engine)
+        self.column = column
+
+    def _find_columns(self, names: Sequence[str]) -> dict[str, str]:
+        return require_columns(names, [self.column], type(self).__name__)
+
+    def _render(self, row: Row) -> list[Rendering]:
+        return [Rendering(Text(filled_text(row, self.column)), rest_trained=True)]
+
+
+class CompletionTemplate(_DocumentTemplate):
+    """Two format strings over columns, tokenized as one text. The completion and EOS are trained.
+
+    A token that straddles the seam counts as completion.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        prompt: str = "{prompt}",
+        completion: str = "{completion}",
+        max_length: int | None = None,
+        overflow: str = "drop",
+        strict: bool = False,
+        engine: str = "auto",
+    ) -> None:
+        self.prompt = prompt
+        self.completion = completion
+        self._prompt_fields = _fields("prompt", prompt)
+        self._completion_fields = _fields("completion", completion)
+        super().__init__(tokenizer, max_length, overflow, strict, engine)
+
+    def _find_columns(self, names: Sequence[str]) -> dict[str, str]:
+        return require_columns(names, [*self._prompt_fields, *self._completion_fields], type(self).__name__)
+
+    def _recipe(self) -> object:
+        return self.prompt, self.completion
+
+    def _render(self, row: Row) -> list[Rendering]:
+        for name, is_nested in (self._prompt_fields | self._completion_fields).items():
+            if not is_nested or row[name] is None:
+                text_of(row, name)
+        if not any(str(row[name]).strip() for name in self._completion_fields):
+            raise RowError("empty completion")
+        prompt = self.prompt.format_map(row)
+        text = prompt + self.completion.format_map(row)
+        return [Rendering(Text(text, [(len(prompt), len(text))]), [True])]
+
+
+def _fields(name: str, pattern: str) -> dict[str, bool]:
+    """The columns that a format string names, and whether it looks inside each."""
+    try:
+        fields = [field for _, field, _, _ in Formatter().parse(pattern) if field is not None]
+    except (ValueError, TypeError) as error:
+        raise SetupError(f"{name}={pattern!r} is not a format string: {error}") from error
+    roots = [re.split(r"[.\[]", field)[0] for field in fields]
+    if (not roots and (pattern or name == "completion")) or any(not root or root.isdigit() for root in roots):
+        raise SetupError(f'{name}={pattern!r} must name its columns in braces, as in "{{question}}"')
+    return {root: root != field for root, field in zip(roots, fields, strict=True)}

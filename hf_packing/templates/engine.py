@@ -1,0 +1,149 @@
+"""Text to ids, and character spans to token spans, by the fastest means that gives the tokenizer's own ids."""
+
+import json
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import pairwise
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hf_packing.errors import RowError, SetupError
+from hf_packing.templates.byte_level import ByteLevel
+from hf_packing.templates.fast_engine import FastEngine
+from hf_packing.templates.tokenizer import backend_of
+
+ENGINES = ("auto", "reference")
+Span = tuple[int, int]
+
+
+class Text(NamedTuple):
+    text: str
+    #: Character spans, in order, to be found again as token spans.
+    spans: Sequence[Span] = ()
+    #: Character spans in which a special token is only text.
+    literal: Sequence[Span] = ()
+
+
+class Tokens(NamedTuple):
+    ids: NDArray[np.int32]
+    #: A token that overlaps a span belongs to it.
+    spans: Sequence[Span]
+
+
+class Engine:
+    def __init__(self, tokenizer: Any, choice: str) -> None:
+        self.tokenizer = tokenizer
+        self.size = len(tokenizer)
+        backend = backend_of(tokenizer)
+        self.byte_level = None if backend is None else ByteLevel.of(backend)
+        self.fast = FastEngine.start(self.byte_level) if choice == "auto" else None
+
+    def encode(self, texts: Sequence[Text]) -> list[Tokens]:
+        """Nothing is added around a text. Texts with ``literal`` spans go to ``encode_literal`` instead."""
+        if len(self.tokenizer) != self.size:
+            raise SetupError("tokens were added to the tokenizer after this template was used: build a new template")
+        backend = backend_of(self.tokenizer)
+        if backend is None:
+            return [self._through_prefixes(text) for text in texts]
+        found: list[Tokens | None] = [None] * len(texts)
+        kind = self.byte_level
+        quick = [i for i, text in enumerate(texts) if (kind.is_verbatim(text.text) if kind else not text.spans)]
+        for index, ids in zip(quick, self._ids(backend, [texts[i].text for i in quick]), strict=True):
+            found[index] = self._through_widths(texts[index], np.array(ids, np.int32))
+        rest = [index for index, tokens in enumerate(found) if tokens is None]
+        for index, encoding in zip(rest, _reference(backend, [texts[i].text for i in rest], True), strict=True):
+            spans = _token_spans(len(encoding), encoding.token_to_chars, texts[index].spans)
+            found[index] = Tokens(np.array(encoding.ids, np.int32), spans)
+        return [tokens for tokens in found if tokens is not None]
+
+    def encode_literal(self, text: Text) -> Tokens:
+        """Stretches between the template's own special tokens are encoded again where they hold a literal span."""
+        backend = backend_of(self.tokenizer)
+        encoding = backend.encode(text.text, add_special_tokens=False)
+        all_ids, all_offsets = encoding.ids, encoding.offsets
+        added = backend.get_added_tokens_decoder()
+        forged = {i for a, b in _token_spans(len(all_ids), all_offsets.__getitem__, text.literal) for i in range(a, b)}
+        fences = [-1, *(i for i, token in enumerate(all_ids) if token in added and i not in forged), len(all_ids)]
+        ids: list[int] = []
+        offsets: list[Span] = []
+        for left, right in pairwise(fences):
+            if any(i in forged and all_ids[i] in added for i in range(left + 1, right)):
+                start = all_offsets[left][1] if left >= 0 else 0
+                stop = all_offsets[right][0] if right < len(all_ids) else len(text.text)
+                again = self._without_added_tokens.encode(text.text[start:stop], add_special_tokens=False)
+                if any(token in added and token != self.tokenizer.unk_token_id for token in again.ids):
+                    raise RowError("markers cannot be tokenized as text")
+                ids += again.ids
+                offsets += [(start + a, start + b) for a, b in again.offsets]
+                left = right - 1
+            ids += all_ids[left + 1 : right + 1]
+            offsets += all_offsets[left + 1 : right + 1]
+        return Tokens(np.array(ids, np.int32), _token_spans(len(ids), offsets.__getitem__, text.spans))
+
+    @cached_property
+    def _without_added_tokens(self) -> Any:
+        backend = backend_of(self.tokenizer)
+        # These stretches lie inside a text, so no word-start mark belongs before them.
+        config = json.loads(backend.to_str().replace('"prepend_scheme":"first"', '"prepend_scheme":"never"'))
+        return type(backend).from_str(json.dumps(config | {"added_tokens": [], "post_processor": None}))
+
+    def _ids(self, backend: Any, texts: list[str]) -> list[list[int]]:
+        if self.fast is not None:
+            if (ids := self.fast.encode(texts)) is not None:
+                return ids
+            self.fast = None
+        return [encoding.ids for encoding in _reference(backend, texts, False)]
+
+    def _through_widths(self, text: Text, ids: NDArray[np.int32]) -> Tokens | None:
+        """None where the tokens do not add up to the text, as when the vocabulary lacks one of its bytes."""
+        if self.byte_level is None:
+            return Tokens(ids, ())
+        ends = self.byte_level.token_ends(ids)
+        *edges, size = _byte_offsets(text.text, [*(edge for span in text.spans for edge in span), len(text.text)])
+        if not len(ids) or ends[-1] != size:
+            return None
+        firsts = ends.searchsorted(edges[::2], "right").tolist()
+        lasts = ends.searchsorted(edges[1::2], "left").tolist()
+        return Tokens(ids, [(first, last + 1) for first, last in zip(firsts, lasts, strict=True)])
+
+    def _through_prefixes(self, text: Text) -> Tokens:
+        """For tokenizers written in Python, which give no offsets."""
+
+        def encode(stop: int) -> list[int]:
+            ids: list[int] = self.tokenizer(text.text[:stop], add_special_tokens=False, verbose=False)["input_ids"]
+            return ids
+
+        ids, spans = encode(len(text.text)), []
+        for start, stop in text.spans:
+            through = encode(stop)
+            shared = len(commonprefix([ids, through]))
+            spans.append((len(commonprefix([ids, encode(start)])), shared + (shared < len(through))))
+        return Tokens(np.array(ids, np.int32), spans)
+
+
+def _reference(backend: Any, texts: list[str], offsets: bool) -> list[Any]:
+    encode = backend.encode_batch if offsets else backend.encode_batch_fast
+    return encode(texts, add_special_tokens=False) if texts else []
+
+
+def _byte_offsets(text: str, positions: list[int]) -> list[int]:
+    if text.isascii():
+        return positions
+    offsets, previous, total = [], 0, 0
+    for position in positions:
+        total += len(text[previous:position].encode()) - len(text[position:previous].encode())
+        offsets.append(total)
+        previous = position
+    return offsets
+
+
+def _token_spans(count: int, chars_of: Any, spans: Sequence[Span]) -> list[Span]:
+    tokens = range(count)
+    return [
+        (bisect_right(tokens, a, key=lambda i: chars_of(i)[1]), bisect_left(tokens, b, key=lambda i: chars_of(i)[0]))
+        for a, b in spans
+    ]

@@ -1,0 +1,107 @@
+"""kitoken, used only where it has been shown to give the reference's ids, and checked as it runs."""
+
+import json
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from hf_packing.templates.byte_level import GPT2_PATTERN, ByteLevel
+
+logger = logging.getLogger(__name__)
+
+_LLAMA3_PATTERN = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+#: The splits on which the tests compare the two engines. Qwen's is Llama 3's with single digits.
+PROVEN_PATTERNS = (GPT2_PATTERN, _LLAMA3_PATTERN, _LLAMA3_PATTERN.replace("{1,3}", ""))
+
+_PROBE = (
+    "It's 2026:\n's'S'LL  two\t\tspaces \r\n\n\n  x==y?! 1234567 3.14 na\u00efve \u4e2d\u6587\u3000\u0627\u0644 "
+    "\U0001f600\u00a0\u00a0a\x85'd \x00\x04\x7f aaaaaaaaaaa ========== <|not a token|>  "
+)
+_PROBED_TOKENS = 400
+# One stretch of this many characters is compared for every `_CHECK_EVERY` characters, and in every batch.
+_CHECK_SIZE = 1000
+_CHECK_EVERY = 100_000
+
+
+class FastEngine:
+    def __init__(self, engine: Any, backend: Any) -> None:
+        self.engine = engine
+        self.backend = backend
+        self.unchecked = 0
+
+    @classmethod
+    def start(cls, kind: ByteLevel | None) -> "FastEngine | None":
+        """The engine, or None after logging why the reference is used."""
+        try:
+            from kitoken import Kitoken
+        except ImportError:
+            logger.info("Using the reference tokenizer: the `fast` extra is not installed.")
+            return None
+        if kind is None or kind.pattern not in PROVEN_PATTERNS or kind.backend.encode_special_tokens:
+            logger.info("Using the reference tokenizer: the fast engine is not proven on this kind of tokenizer.")
+            return None
+        try:
+            engine = cls(Kitoken.from_tokenizers(_definition(kind).encode()), kind.backend)
+        except Exception as error:
+            logger.warning("Using the reference tokenizer: the fast engine refused this one (%s).", error)
+            return None
+        if not all(engine._agrees(text) for text in _probes(kind) if kind.is_verbatim(text)):
+            logger.warning("Using the reference tokenizer: the fast engine gave other ids on the probe.")
+            return None
+        return engine
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]] | None:
+        """The ids, or None if the engine failed or a sample differs from the reference."""
+        try:
+            ids: list[list[int]] = self.engine.encode_all(texts, True)
+        except Exception as error:
+            logger.warning("Switching to the reference tokenizer: the fast engine failed (%s).", error)
+            return None
+        self.unchecked += _CHECK_EVERY * (len(texts) > 1)
+        for text, row in zip(texts, ids, strict=True):
+            self.unchecked += len(text)
+            while self.unchecked >= _CHECK_EVERY:
+                self.unchecked -= _CHECK_EVERY
+                start = self.unchecked % max(1, len(text) - _CHECK_SIZE)
+                whole = len(text) <= _CHECK_SIZE
+                if not (row == self._reference(text) if whole else self._agrees(text[start : start + _CHECK_SIZE])):
+                    logger.warning(
+                        "Switching to the reference tokenizer: the fast engine gave other ids on a sample. "
+                        'Earlier batches passed their samples; to be certain of them, use engine="reference".'
+                    )
+                    return None
+        return ids
+
+    def _agrees(self, text: str) -> bool:
+        try:
+            return bool(self.engine.encode(text, True) == self._reference(text))
+        except Exception:
+            return False
+
+    def _reference(self, text: str) -> list[int]:
+        ids: list[int] = self.backend.encode(text, add_special_tokens=False).ids
+        return ids
+
+
+def _definition(kind: ByteLevel) -> str:
+    """The tokenizer's JSON with its split spelled out, and no steps before or after.
+
+    kitoken's own reading of ``ByteLevel`` splits a line feed followed by ``'s`` differently.
+    """
+    text = kind.backend.to_str()
+    # The model comes last and is nearly all of the text, so only the head is parsed.
+    head, model = text.split(',"model":{', 1)
+    config = json.loads(head + "}")
+    split = {"type": "Split", "pattern": {"Regex": kind.pattern}, "behavior": "Isolated", "invert": False}
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    steps = {"type": "Sequence", "pretokenizers": [split, to_bytes]}
+    config |= {"pre_tokenizer": steps, "normalizer": None, "post_processor": None, "truncation": None, "padding": None}
+    return f'{json.dumps(config)[:-1]},"model":{{{model}'
+
+
+def _probes(kind: ByteLevel) -> list[str]:
+    size = kind.backend.get_vocab_size()
+    words = kind.backend.decode(list(range(0, size, max(1, size // _PROBED_TOKENS))))
+    added = [token.content for token in kind.backend.get_added_tokens_decoder().values()]
+    regular = [token for token in added if kind.is_verbatim(token)]
+    return [_PROBE, words, "".join(regular), " a ".join(regular)]

@@ -1,0 +1,113 @@
+"""The templates that write a row out as text, tokenize whole batches of it, and label spans."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hf_packing import columns as c
+from hf_packing.errors import MAX_ROW_TOKENS, DataError, RowError, SetupError, check_choice
+from hf_packing.templates.base import Outcome, Template, attempt
+from hf_packing.templates.encoding import Encoding, Example, fit
+from hf_packing.templates.engine import ENGINES, Engine, Text, Tokens
+from hf_packing.templates.rows import Row
+from hf_packing.templates.tokenizer import backend_of
+
+
+class Rendering(NamedTuple):
+    text: Text
+    #: For each span of the text, whether it is trained.
+    trained: Sequence[bool] = ()
+    #: Whether everything outside the spans is trained.
+    rest_trained: bool = False
+    has_markers: bool = False
+
+
+class RenderedTemplate(Template):
+    def __init__(self, tokenizer: Any, max_length: int | None, overflow: str, strict: bool, engine: str) -> None:
+        if tokenizer is None:
+            raise SetupError(f"{type(self).__name__} needs a tokenizer")
+        check_choice("engine", engine, ENGINES)
+        super().__init__(tokenizer, max_length=max_length, overflow=overflow, strict=strict)
+        self.engine = engine
+
+    def encode_row(self, row: Row) -> Mapping[str, Any]:
+        (outcome,) = self._encode_batch([{name: row[key] for name, key in self._find_columns(list(row)).items()}])
+        if isinstance(outcome, DataError):
+            raise outcome
+        names = [c.INPUT_IDS, c.LABELS, *[c.SEQ_LENGTHS] * (len(outcome.examples) > 1)]
+        return {name: outcome.column(name).tolist() for name in names}
+
+    def __getstate__(self) -> dict[str, Any]:
+        backend_of(self.tokenizer)  # forgets the truncation of the last call, which would change the fingerprint
+        return super().__getstate__()
+
+    def _render(self, row: Row) -> list[Rendering]:
+        """One rendering for each example that the row makes."""
+        raise NotImplementedError
+
+    def _example(self, rendering: Rendering, tokens: Tokens) -> Example:
+        ids = tokens.ids
+        labels = ids.copy() if rendering.rest_trained else np.full(len(ids), c.IGNORE, np.int32)
+        for (start, stop), trained in zip(tokens.spans, rendering.trained, strict=True):
+            if trained != rendering.rest_trained:
+                labels[start:stop] = ids[start:stop] if trained else c.IGNORE
+        return Example({c.INPUT_IDS: ids, c.LABELS: labels})
+
+    def _columns(self, names: Sequence[str]) -> dict[str, str]:
+        # A subclass with a method of its own may read any column, and may supply the usual ones itself.
+        return super()._columns(names) if self._is_customised() else self._find_columns(names)
+
+    def _find_columns(self, names: Sequence[str]) -> dict[str, str]:
+        raise NotImplementedError
+
+    def _is_customised(self) -> bool:
+        return type(self).encode_row is not RenderedTemplate.encode_row or type(self).encode is not Template.encode
+
+    def _encode_rows(self, rows: Sequence[Row]) -> list[Outcome]:
+        if self._is_customised():
+            return super()._encode_rows(rows)
+        return [
+            attempt(fit, outcome, self.max_length, self.overflow) if isinstance(outcome, Encoding) else outcome
+            for outcome in self._encode_batch(rows)
+        ]
+
+    def _encode_batch(self, rows: Sequence[Row]) -> list[Outcome]:
+        rendered = [attempt(self._checked_render, row) for row in rows]
+        texts = [r.text for item in rendered if isinstance(item, list) for r in item if not r.text.literal]
+        tokens = iter(self._engine.encode(texts))
+        outcomes: list[Outcome] = []
+        for item in rendered:
+            if isinstance(item, list):
+                outcomes.append(attempt(self._encoding, item, [None if r.text.literal else next(tokens) for r in item]))
+            else:
+                outcomes.append(item)
+        return outcomes
+
+    def _checked_render(self, row: Row) -> list[Rendering]:
+        renderings = self._render(row)
+        for rendering in renderings:
+            text = rendering.text.text
+            if len(text) > MAX_ROW_TOKENS:
+                raise RowError("row too large", f"{len(text):,} characters; the limit is {MAX_ROW_TOKENS:,}")
+            try:
+                text.encode()
+            except UnicodeEncodeError as error:  # it would fail the tokenizer's whole batch
+                raise RowError("invalid Unicode", str(error)) from error
+        return renderings
+
+    def _encoding(self, renderings: list[Rendering], tokens: list[Tokens | None]) -> Encoding:
+        examples = [
+            self._example(rendering, found or self._engine.encode_literal(rendering.text))
+            for rendering, found in zip(renderings, tokens, strict=True)
+        ]
+        return Encoding(examples, has_markers=any(rendering.has_markers for rendering in renderings))
+
+    def _warm_up(self) -> None:
+        super()._warm_up()
+        _ = self._engine
+
+    @cached_property
+    def _engine(self) -> Engine:
+        return Engine(self.tokenizer, self.engine)

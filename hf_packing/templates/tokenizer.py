@@ -1,0 +1,70 @@
+"""Loading a tokenizer, and facts about it."""
+
+import hashlib
+import json
+import os
+from typing import Any
+
+from hf_packing.errors import SetupError
+
+
+def load_tokenizer(tokenizer: Any) -> Any:
+    """A tokenizer, the tokenizer of a processor, or the one at a Hub name or folder."""
+    if isinstance(tokenizer, str | os.PathLike):
+        from transformers import AutoTokenizer
+
+        try:
+            return AutoTokenizer.from_pretrained(os.fspath(tokenizer), trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise SetupError(f"cannot load the tokenizer {os.fspath(tokenizer)!r}: {error}") from error
+    tokenizer = getattr(tokenizer, "tokenizer", tokenizer) if not hasattr(tokenizer, "get_vocab") else tokenizer
+    if not hasattr(tokenizer, "special_tokens_map"):
+        raise SetupError(f"expected a transformers tokenizer, a Hub name or a folder, got {type(tokenizer).__name__}")
+    return tokenizer
+
+
+def backend_of(tokenizer: Any) -> Any:
+    """The ``tokenizers`` object behind it, set up as a plain call would leave it. None if calls do more than that."""
+    from transformers import PreTrainedTokenizerFast
+
+    if not isinstance(tokenizer, PreTrainedTokenizerFast):
+        return None
+    if any(
+        getattr(type(tokenizer), m) is not getattr(PreTrainedTokenizerFast, m) for m in ("__call__", "_encode_plus")
+    ):
+        return None
+    backend = tokenizer.backend_tokenizer
+    if backend.truncation:
+        backend.no_truncation()
+    if backend.padding:
+        backend.no_padding()
+    if backend.encode_special_tokens != tokenizer.split_special_tokens:
+        backend.encode_special_tokens = tokenizer.split_special_tokens
+    return backend
+
+
+def tokenizer_hash(tokenizer: Any) -> str:
+    """A hash of what each id means. Stored datasets carry it, so it must not depend on any file format."""
+    vocabulary = tokenizer.get_vocab()
+    tokens = sorted(vocabulary, key=vocabulary.__getitem__)
+    ids = sorted(vocabulary.values())
+    if len(set(ids)) < len(ids):
+        tokens = sorted(vocabulary, key=lambda token: (vocabulary[token], token))
+    return hashlib.sha256(json.dumps([tokens, ids]).encode()).hexdigest()[:16]
+
+
+def tokenizer_name(tokenizer: Any) -> str:
+    """A Hub name, or only the last part of a path, because datasets get published."""
+    name = str(getattr(tokenizer, "name_or_path", ""))
+    return os.path.basename(os.path.normpath(name)) if os.path.isdir(name) else name
+
+
+def document_marks(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The ids before a document, such as BOS, and those that end it: EOS, or an encoder's separator."""
+    bare = tokenizer("a", add_special_tokens=False)["input_ids"]
+    full = tokenizer("a")["input_ids"]
+    start = next((i for i in range(len(full)) if full[i : i + len(bare)] == bare), 0)
+    before, after = full[:start], full[start + len(bare) :]
+    if not after and tokenizer.eos_token_id is None:
+        raise SetupError("the tokenizer has no eos_token to end an example with: set tokenizer.eos_token")
+    return before, after or [tokenizer.eos_token_id]
