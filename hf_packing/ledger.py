@@ -1,0 +1,79 @@
+"""The running account of rows read, rows dropped and tokens cut."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hf_packing import columns
+from hf_packing.errors import DataError, DataLossWarning, printable
+
+ROWS_SHOWN = 5
+# Reasons may quote a row, so their number is capped to keep checkpoints small.
+_MAX_REASONS = 50
+_OTHER = "other reasons"
+_HINTS = {
+    columns.TOO_LONG: 'To keep long rows, raise the limit, or pass overflow="truncate" or "split" where it is set.',
+    columns.LAST_BATCH: "To keep short batches, leave out drop_last.",
+}
+
+
+@dataclass
+class Ledger:
+    rows: int = 0
+    dropped: dict[str, int] = field(default_factory=dict)
+    dropped_rows: dict[str, list[int]] = field(default_factory=dict)
+    truncated_tokens: int = 0
+    rows_with_markers: int = 0
+    stamps: list[str] = field(default_factory=list)
+
+    def drop(self, reason: str, numbers: NDArray[Any]) -> None:
+        if len(numbers):
+            self._count(reason, len(numbers), np.unique(numbers)[:ROWS_SHOWN].tolist())
+
+    def merge(self, other: "Ledger") -> None:
+        self.rows += other.rows
+        self.truncated_tokens += other.truncated_tokens
+        self.rows_with_markers += other.rows_with_markers
+        self.add_stamps(other.stamps)
+        for reason, count in other.dropped.items():
+            self._count(reason, count, other.dropped_rows[reason])
+
+    def add_stamps(self, stamps: Sequence[str]) -> None:
+        self.stamps = sorted({*self.stamps, *stamps})[:_MAX_REASONS]
+
+    def _count(self, reason: str, count: int, first_rows: list[int]) -> None:
+        if reason not in self.dropped and len(self.dropped) >= _MAX_REASONS:
+            reason = _OTHER
+        self.dropped[reason] = self.dropped.get(reason, 0) + count
+        self.dropped_rows[reason] = sorted({*self.dropped_rows.get(reason, []), *first_rows})[:ROWS_SHOWN]
+
+    def reasons(self) -> str:
+        by_count = sorted(self.dropped.items(), key=lambda item: -item[1])
+        return "; ".join(f"{printable(reason)}: {count:,}" for reason, count in by_count)
+
+    def hints(self) -> str:
+        hints = [hint for reason, hint in _HINTS.items() if reason in self.dropped]
+        if self.dropped.keys() - _HINTS.keys():
+            hints.append("To keep a row that failed, mend it: a template with strict=True stops at the first.")
+        return " ".join(hints)
+
+    def nothing_left(self) -> DataError:
+        hint = " Encode the rows first, with .map(template)." if set(self.dropped) == {columns.EMPTY} else ""
+        return DataError(f"all {self.rows:,} rows were dropped ({self.reasons()}).{hint or ' ' + self.hints()}")
+
+    def warn(self, so_far: bool = False) -> bool:
+        """Give one warning if anything was lost, and say whether it did."""
+        losses = []
+        if self.dropped:
+            losses.append(f"dropped {sum(self.dropped.values()):,} of {self.rows:,} rows ({self.reasons()})")
+        if self.truncated_tokens:
+            losses.append(f"cut {self.truncated_tokens:,} tokens from long rows")
+        if losses:
+            hints = self.hints() or 'To keep them, raise the limit or pass overflow="split".'
+            message = f"hf_packing {' and '.join(losses)}{' so far' * so_far}. {hints} hp.report gives the details."
+            warnings.warn(message, DataLossWarning, stacklevel=2)
+        return bool(losses)

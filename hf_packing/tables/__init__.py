@@ -1,0 +1,1 @@
+"""An Arrow table and a plan to an Arrow table."""

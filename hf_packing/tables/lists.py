@@ -1,0 +1,92 @@
+"""Arrow list columns seen as flat values with a start and a length per row, without copying."""
+
+import base64
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from hf_packing.planning.arrays import Ints
+
+
+class Lists(NamedTuple):
+    values: pa.Array
+    starts: Ints
+    #: Zero for a null row.
+    lengths: Ints
+
+    @classmethod
+    def of(cls, array: pa.Array) -> "Lists":
+        if pa.types.is_null(array.type) or not len(array):
+            return cls(pa.nulls(0), np.zeros(len(array), np.int64), np.zeros(len(array), np.int64))
+        if pa.types.is_fixed_size_list(array.type):
+            offsets = (np.arange(len(array) + 1) + array.offset) * array.type.list_size
+        else:
+            offsets = array.offsets.to_numpy().astype(np.int64)
+        lengths = np.diff(offsets)
+        if array.null_count:
+            lengths[to_numpy(array.is_null())] = 0
+        return cls(array.values[offsets[0] : offsets[-1]], offsets[:-1] - offsets[0], lengths)
+
+    def numbers(self) -> NDArray[Any]:
+        """The values, with zero for null."""
+        if pa.types.is_null(self.values.type):
+            return np.zeros(len(self.values), np.int32)
+        if self.values.null_count:
+            return to_numpy(self.values.fill_null(pa.scalar(0).cast(self.values.type)))
+        return to_numpy(self.values)
+
+
+def to_numpy(array: pa.Array) -> NDArray[Any]:
+    result: NDArray[Any] = array.to_numpy(zero_copy_only=False)
+    return result
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+
+
+def is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
+
+
+def list_array(offsets: Ints, values: pa.Array | NDArray[Any]) -> pa.Array:
+    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values)
+
+
+def any_between(flags: NDArray[np.bool_], starts: Ints, stops: Ints) -> NDArray[np.bool_]:
+    """Whether any flag is set in each range. The ranges are in ascending order."""
+    if not len(starts):
+        return np.zeros(0, bool)
+    edges = np.minimum(np.column_stack([starts, stops]).ravel(), len(flags))
+    found: NDArray[np.bool_] = np.logical_or.reduceat(np.append(flags, False), edges)[::2]
+    return found & (stops > starts)
+
+
+def one_batch(table: pa.Table) -> pa.RecordBatch:
+    """A small table as a single batch."""
+    return pa.RecordBatch.from_arrays([column.combine_chunks() for column in table.columns], schema=table.schema)
+
+
+def to_bytes(table: pa.Table) -> bytes:
+    """Unlike a pickle, this holds only the rows of a slice, and runs no code when it is read."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    data: bytes = sink.getvalue().to_pybytes()
+    return data
+
+
+def from_bytes(data: bytes) -> pa.Table:
+    return pa.ipc.open_stream(data).read_all()
+
+
+def to_text(table: pa.Table) -> str:
+    return base64.b64encode(to_bytes(table)).decode("ascii")
+
+
+def from_text(text: str) -> pa.Table:
+    table = from_bytes(base64.b64decode(text, validate=True))
+    table.validate(full=True)
+    return table

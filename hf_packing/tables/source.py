@@ -1,0 +1,98 @@
+"""Random access to the rows and tokens of a chunked table, whose columns are never combined."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from hf_packing import columns as c
+from hf_packing.errors import DataError
+from hf_packing.planning.arrays import Ints, blocks, offsets_of
+from hf_packing.tables.lists import Lists, is_list, is_number
+
+#: About how many tokens are checked or moved at a time. It bounds the heap, and fits the processor's cache.
+BLOCK_TOKENS = 2**20
+_BLOCK_ROWS = 2**16
+
+
+class _Column(NamedTuple):
+    #: The values of each batch: NumPy views for plain numbers, else Arrow arrays.
+    values: list[Any]
+    #: Where each row starts among its batch's values.
+    starts: Ints
+    is_numpy: bool
+
+
+class Source:
+    def __init__(self, batches: list[pa.RecordBatch]) -> None:
+        self.batches = [batch for batch in batches if len(batch)]
+        self.first_rows = offsets_of(np.array([len(batch) for batch in self.batches], np.int64))
+        self._columns: dict[str, _Column] = {}
+
+    def scan(self, selection: Ints | None, names: list[str]) -> Iterator[tuple[pa.RecordBatch, Ints, Ints]]:
+        """The selected rows in stored order, in small blocks. With each: its rows here, and in the selection."""
+        numbers = None if selection is None else np.argsort(selection, kind="stable")
+        rows = np.arange(self.first_rows[-1]) if selection is None else selection[numbers]
+        edges = np.searchsorted(rows, self.first_rows).tolist()
+        for index, batch in enumerate(self.batches):
+            local = rows[edges[index] : edges[index + 1]] - self.first_rows[index]
+            sizes = np.full(len(local), BLOCK_TOKENS // _BLOCK_ROWS)
+            if c.INPUT_IDS in batch.schema.names and is_list(batch[c.INPUT_IDS].type):
+                sizes += Lists.of(batch[c.INPUT_IDS]).lengths[local]
+            batch = batch.select([name for name in names if name in batch.schema.names])
+            for start, stop in blocks(sizes, BLOCK_TOKENS):
+                part, place = local[start:stop], slice(edges[index] + start, edges[index] + stop)
+                block = batch.slice(part[0], len(part)) if (np.diff(part) == 1).all() else batch.take(part)
+                yield block, rows[place], (rows if numbers is None else numbers)[place]
+
+    def tokens(self, name: str, kind: pa.DataType, rows: Ints, starts: Ints, lengths: Ints) -> Any:
+        """Join slices of a list column: one copy per slice. Plain numbers come back as a writable NumPy array."""
+        if not len(rows):
+            return np.zeros(0, kind.to_pandas_dtype()) if is_number(kind) else pa.array([], kind)
+        values, row_starts, is_numpy = self._column(name)
+        starts = row_starts[rows] + starts
+        places = zip(self._batch_of(rows).tolist(), starts.tolist(), (starts + lengths).tolist(), strict=True)
+        slices = [values[batch][start:stop] for batch, start, stop in places]
+        if is_numpy and is_number(kind):
+            return np.concatenate(slices, dtype=kind.to_pandas_dtype(), casting="unsafe")
+        return pa.concat_arrays([_cast(name, pa.array(part), kind) for part in slices])
+
+    def take(self, name: str, kind: pa.DataType, rows: Ints) -> pa.Array:
+        """Whole values of a column, in the order of ``rows``."""
+        order = np.argsort(rows, kind="stable")
+        owners, firsts = np.unique(self._batch_of(rows[order]), return_index=True)
+        parts = [pa.nulls(0, kind)]
+        for owner, group in zip(owners.tolist(), np.split(rows[order], firsts[1:]), strict=False):
+            parts.append(_cast(name, self._array(self.batches[owner], name).take(group - self.first_rows[owner]), kind))
+        return pa.concat_arrays(parts).take(np.argsort(order))
+
+    def _batch_of(self, rows: Ints) -> Ints:
+        return np.searchsorted(self.first_rows, rows, "right") - 1
+
+    @staticmethod
+    def _array(batch: pa.RecordBatch, name: str) -> pa.Array:
+        return batch[name] if name in batch.schema.names else pa.nulls(len(batch))
+
+    def _column(self, name: str) -> _Column:
+        if name not in self._columns:
+            lists = [Lists.of(self._array(batch, name)) for batch in self.batches]
+            values = [part.values for part in lists]
+            # Ids that an example holds were checked for nulls, so a null here lies in a dropped row.
+            is_numpy = name in (c.INPUT_IDS, c.LABELS) or all(
+                is_number(part.type) and not part.null_count for part in values
+            )
+            starts = np.concatenate([part.starts for part in lists])
+            self._columns[name] = _Column([part.numbers() for part in lists] if is_numpy else values, starts, is_numpy)
+        return self._columns[name]
+
+
+def _cast(name: str, array: pa.Array, kind: pa.DataType) -> pa.Array:
+    if array.type == kind:
+        return array
+    try:
+        return array.cast(kind)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
+        raise DataError(
+            f"column {name!r} began as {kind} and now holds {array.type}; give the stream its features with .cast"
+        ) from error
