@@ -1,0 +1,164 @@
+"""``report``: recompute what the rows show, and take the rest from the record while it still describes them."""
+
+from collections import Counter
+from typing import Any, overload
+
+import numpy as np
+from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
+
+from hf_packing import columns as c
+from hf_packing.errors import SetupError, check_optional_int
+from hf_packing.ledger import Ledger
+from hf_packing.planning.bounds import lower_bound
+from hf_packing.planning.patterns import Histogram, histogram_of
+from hf_packing.record import Record, records_in
+from hf_packing.reporting.report import PADDED_BATCH_SIZE, Report
+from hf_packing.stamp import Stamp
+from hf_packing.tables.layout import BOOKKEEPING, Layout, bucket_layout
+from hf_packing.tables.measure import checksum, example_lengths, measure
+from hf_packing.tables.scan import Limits, find_examples
+from hf_packing.tables.source import Source
+from hf_packing.transforms.internals import row_selection, runners_in
+from hf_packing.transforms.sampling import cached_sample
+from hf_packing.transforms.windows import WindowJob
+
+_MEASURED = [c.INPUT_IDS, c.LABELS, c.POSITION_IDS, c.IS_FILLER, c.BUCKET_LENGTH, c.BUCKET_TARGET_LENGTH, *BOOKKEEPING]
+
+
+@overload
+def report(dataset: DatasetDict | IterableDatasetDict, *, max_length: int | None = None) -> dict[str, Report]: ...
+@overload
+def report(dataset: Any, *, max_length: int | None = None) -> Report: ...
+def report(dataset: Any, *, max_length: int | None = None) -> Any:
+    """The account of a packed, bucketed or encoded dataset; for a dict of splits, a dict of them.
+
+    On a stream it gives the counts so far. ``max_length`` is for packs that have lost their record,
+    as after a plain round trip through Parquet or the Hub.
+    """
+    max_length = check_optional_int("max_length", max_length)
+    if isinstance(dataset, DatasetDict | IterableDatasetDict):
+        return {split: report(part, max_length=max_length) for split, part in dataset.items()}
+    if isinstance(dataset, IterableDataset):
+        return _of_stream(dataset)
+    if not isinstance(dataset, Dataset):
+        raise SetupError(f"expected a Dataset, an IterableDataset or a dict of them, got {type(dataset).__name__}")
+    names = set(dataset.column_names)
+    if c.IS_FILLER in names or (names & {c.SEQ_LENGTHS, c.POSITION_IDS} and c.DROP_REASON not in names):
+        return _of_groups(dataset, max_length)
+    if c.INPUT_IDS not in names:
+        raise SetupError(f"report needs packed, bucketed or encoded rows, but the columns are {dataset.column_names}")
+    return _of_encoded(dataset)
+
+
+def _scan(dataset: Dataset, names: list[str]) -> Any:
+    return Source(dataset.data.table.to_batches()).scan(row_selection(dataset), names)
+
+
+def _of_groups(dataset: Dataset, max_length: int | None) -> Report:
+    totals: Counter[str] = Counter()
+    histogram: Counter[int] = Counter()
+    rows_checksum = longest = 0
+    for batch, _, _ in _scan(dataset, _MEASURED):
+        totals.update(measure(batch))
+        lengths, offsets = example_lengths(batch)
+        histogram.update(histogram_of(lengths))
+        longest = max(longest, int(np.diff(np.append(0, np.cumsum(lengths))[offsets]).max()))
+        rows_checksum += checksum(batch)
+    records = records_in(dataset.info.description)
+    record = records[0] if len(records) == 1 and records[0].checksum == rows_checksum else None
+    # Options stay true of the rows that are left, as long as all came from the same ones.
+    options = {
+        k: v for k, v in (records[0].options if records else {}).items() if all(r.options.get(k) == v for r in records)
+    }
+    notes = [] if record else [_CHANGED if records else _NO_RECORD]
+    if c.IS_FILLER in dataset.column_names:
+        return Report(**_batch_figures(totals, record), **_losses(record and record.ledger), notes=notes)
+
+    if max_length is not None and max_length < longest:
+        raise SetupError(f"max_length={max_length}, but a pack has {longest} tokens")
+    limit = max_length or (options.get("max_length") if longest <= (options.get("max_length") or 0) else None)
+    figures = _pack_figures(totals, limit, options.get("max_target_length"))
+    if record and limit == options["max_length"]:
+        figures["lower_bound"] = record.facts["lower_bound"]
+        notes += [record.facts["note"]] if record.facts["note"] else []
+    elif limit:
+        figures["lower_bound"] = lower_bound(histogram, limit, options.get("max_examples"))
+    else:
+        notes.append("Pass max_length to hp.report for the fill and the bound.")
+    return Report(**figures, **_losses(record and record.ledger), padded_fill=_padded_fill(histogram), notes=notes)
+
+
+_CHANGED = "The rows have changed since they were made, so what was dropped then is not shown."
+_NO_RECORD = "These rows carry no record of what was dropped; hp.push_to_hub and hp.load_packed keep it."
+
+
+def _of_encoded(dataset: Dataset) -> Report:
+    whole, ledger = bucket_layout(cached_sample(dataset).batch), Ledger()
+    layout = Layout(whole.tokens, {name: kind for name, kind in whole.kept.items() if name == c.LABELS}, whole.paired)
+    totals: Counter[str] = Counter()
+    for batch, _, numbers in _scan(dataset, layout.inputs):
+        examples = find_examples(batch, numbers, layout, Limits(), ledger)
+        totals.update(examples=len(examples), tokens=int(examples.lengths.sum()))
+        if c.LABELS in layout.tokens:
+            totals["trained"] += int((batch[c.LABELS].flatten().to_numpy(zero_copy_only=False) != c.IGNORE).sum())
+    trained = totals["trained"] if c.LABELS in layout.tokens else totals["tokens"]
+    return Report(totals["examples"], totals["tokens"], trained, **_losses(ledger))
+
+
+def _of_stream(stream: IterableDataset) -> Report:
+    jobs = [runner for runner in runners_in(stream) if isinstance(runner, WindowJob)]
+    if len(jobs) != 1:
+        raise SetupError(
+            "report needs a stream from one call of pack or bucket; where several are joined, report on each"
+        )
+    books, options = jobs[0].progress(), jobs[0].options
+    notes = ["Counts cover this process's latest pass. It cannot see DataLoader workers, other ranks or later steps."]
+    if not books.ended:
+        notes.append("The pass has not ended: rows and drops include those that wait in the buffer.")
+    if options["transform"] == "bucket":
+        figures = _batch_figures(books.totals, books.record)
+    else:
+        figures = _pack_figures(books.totals, options["max_length"], options["max_target_length"])
+        figures["lower_bound"] = -(-books.totals["tokens"] // options["max_length"])
+    return Report(**figures, **_losses(books.record.ledger), notes=notes)
+
+
+def _pack_figures(totals: Counter[str], limit: int | None, target_limit: int | None) -> dict[str, Any]:
+    packs = totals["rows"]
+    return {
+        **{name: totals[name] for name in ("examples", "tokens", "trained_tokens")},
+        "packs": packs,
+        "max_length": limit,
+        "fill": totals["tokens"] / max(1, packs * limit) if limit else None,
+        "target_tokens": totals["target_tokens"] or None,
+        "target_fill": totals["target_tokens"] / max(1, packs * target_limit) if target_limit else None,
+    }
+
+
+def _batch_figures(totals: Counter[str], record: Record | None) -> dict[str, Any]:
+    figures: dict[str, Any] = {"examples": totals["examples"], "batches": totals["rows"], "fillers": totals["fillers"]}
+    if totals["slots"]:
+        stamps = record.ledger.stamps if record else []
+        paired = bool(totals["unlike_lengths"]) or any(Stamp.parse(stamp).kind == "pairs" for stamp in stamps)
+        used, slots = (
+            totals["tokens"] + paired * totals["label_tokens"],
+            totals["slots"] + paired * totals["label_slots"],
+        )
+        figures |= {"tokens": totals["tokens"], "trained_tokens": totals["trained_tokens"], "padding": 1 - used / slots}
+        figures["target_tokens"] = totals["label_tokens"] if paired else None
+    if record and record.facts.get("crop_count"):
+        figures["crop"] = record.facts["crop_sum"] / record.facts["crop_count"]
+    return figures
+
+
+def _losses(ledger: Ledger | None) -> dict[str, Any]:
+    return {name: value for name, value in vars(ledger).items() if name != "stamps"} if ledger else {}
+
+
+def _padded_fill(histogram: Histogram) -> float | None:
+    """The mean length over the expected longest of a batch drawn with replacement."""
+    if not histogram:
+        return None
+    lengths, counts = np.array(sorted(histogram.items()), np.float64).T
+    all_within = (np.cumsum(counts) / counts.sum()) ** PADDED_BATCH_SIZE
+    return float(np.average(lengths, weights=counts) / (lengths * np.diff(all_within, prepend=0)).sum())

@@ -1,0 +1,107 @@
+"""``Report``, and how it is shown."""
+
+import html
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from hf_packing.errors import printable
+
+#: ``padded_fill`` describes random batches of this many examples.
+PADDED_BATCH_SIZE = 16
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The account of a dataset. A figure is None where it does not apply or cannot be known."""
+
+    examples: int
+    tokens: int | None = None
+    trained_tokens: int | None = None
+    packs: int | None = None
+    max_length: int | None = None
+    #: The share of ``packs * max_length`` that holds tokens.
+    fill: float | None = None
+    #: No packing of these examples can have fewer packs.
+    lower_bound: int | None = None
+    #: What ``fill`` would be in random batches of 16, each padded to its longest example.
+    padded_fill: float | None = None
+    target_tokens: int | None = None
+    target_fill: float | None = None
+    batches: int | None = None
+    fillers: int | None = None
+    #: The share of a bucketed dataset's padded batches that is padding or fillers.
+    padding: float | None = None
+    #: The mean share of an image that its bucket cuts off.
+    crop: float | None = None
+    #: Rows read, before any was dropped or split.
+    rows: int | None = None
+    dropped: dict[str, int] | None = None
+    #: The first few row numbers for each reason, from 0.
+    dropped_rows: dict[str, list[int]] | None = None
+    truncated_tokens: int | None = None
+    rows_with_markers: int | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2)
+
+    def lines(self) -> list[tuple[str, str]]:
+        """Label and text for each line. The texts may quote a dataset, so escape them for where they go."""
+        lines = [("examples", f"{self.examples:,}" + (f" from {self.rows:,} rows" if self.rows is not None else ""))]
+        if self.packs is not None:
+            lines += [("packs", self._packs(self.packs)), ("fill", self._fill())]
+        if self.batches is not None:
+            lines.append(
+                ("batches", f"{self.batches:,}" + (f", with {self.fillers:,} fillers" if self.fillers else ""))
+            )
+        lines += [(name, f"{share:.2%}") for name in ("padding", "crop") if (share := getattr(self, name)) is not None]
+        if self.tokens is not None:
+            targets = f" and {self.target_tokens:,} in targets" if self.target_tokens else ""
+            lines.append(("tokens", f"{self.tokens:,}{targets}, {self.trained_tokens:,} trained"))
+        lines += self._losses()
+        if self.rows_with_markers:
+            lines.append(("markers", f"{self.rows_with_markers:,} rows contain the template's markers; see markers="))
+        return [(label, printable(text)) for label, text in [*lines, *(("note", note) for note in self.notes)]]
+
+    def _packs(self, packs: int) -> str:
+        text = f"{packs:,}" + (f" of up to {self.max_length:,} tokens" if self.max_length else "")
+        if self.lower_bound is None or not packs:
+            return text
+        gap = packs - self.lower_bound
+        return f"{text} ({f'within {gap:,} of optimal' if gap > 0 else 'optimal'})"
+
+    def _fill(self) -> str:
+        if self.fill is None:
+            return "unknown"
+        text = f"{self.fill:.2%}" + (f", targets {self.target_fill:.2%}" if self.target_fill is not None else "")
+        if self.padded_fill:
+            text += (
+                f" (random padded batches of {PADDED_BATCH_SIZE}: {self.padded_fill:.0%},"
+                f" which is {self.fill / self.padded_fill:.1f}x the tokens to compute)"
+            )
+        return text
+
+    def _losses(self) -> list[tuple[str, str]]:
+        if self.dropped is None:
+            return [("dropped", "unknown")]
+        lines = [("dropped", f"{sum(self.dropped.values()):,}")]
+        for reason, count in sorted(self.dropped.items(), key=lambda item: -item[1]):
+            rows = (self.dropped_rows or {}).get(reason, [])
+            listed = ", ".join([*map(str, rows), *["..."] * (count > len(rows))])
+            lines.append(("", f"{count:,} {reason} (row{'s' * (count > 1)} {listed})"))
+        if self.truncated_tokens:
+            lines.append(("truncated", f"{self.truncated_tokens:,} tokens"))
+        return lines
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{label:<10}{text}" for label, text in self.lines())
+
+    def _repr_html_(self) -> str:
+        cell = '<td style="text-align:left">'
+        rows = (f"<tr>{cell}<b>{label}</b></td>{cell}{html.escape(text)}</td></tr>" for label, text in self.lines())
+        # The classes keep a notebook from reading dollar signs as mathematics.
+        return f'<table class="tex2jax_ignore mathjax_ignore">{"".join(rows)}</table>'

@@ -1,0 +1,1 @@
+"""``encode``, ``pack`` and ``bucket`` on cached and streamed datasets."""

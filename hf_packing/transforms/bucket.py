@@ -1,0 +1,202 @@
+"""``bucket``: one row per batch, for work that cannot be packed."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from datasets import Dataset, IterableDataset
+from numpy.typing import NDArray
+
+from hf_packing import columns as c
+from hf_packing.errors import SetupError, check_int
+from hf_packing.ledger import Ledger
+from hf_packing.planning.arrays import Ints, Seed, Shuffler, offsets_of, ranges
+from hf_packing.planning.aspect import AspectRatio, crop
+from hf_packing.planning.batches import BatchLimits, plan_batches
+from hf_packing.planning.boundaries import fit_shapes, padded_shapes
+from hf_packing.record import Record
+from hf_packing.tables.build import batched_table
+from hf_packing.tables.examples import Examples, Groups
+from hf_packing.tables.layout import bucket_layout
+from hf_packing.tables.lists import list_array
+from hf_packing.tables.scan import Limits, find_examples
+from hf_packing.tables.source import Source
+from hf_packing.transforms.bucket_keys import CATEGORY, IMAGE, LENGTH, SIZE, By, Keys
+from hf_packing.transforms.cache import Caching
+from hf_packing.transforms.dispatch import AnyDataset, dispatch
+from hf_packing.transforms.grouper import Grouper
+from hf_packing.transforms.sampling import SAMPLE_ROWS, Sample, cached_sample, stream_sample, stream_with_job
+from hf_packing.transforms.whole import grouped_dataset
+from hf_packing.transforms.windows import WindowJob
+
+# A stream's `num_buckets` are fitted to at least this many of its first rows.
+_ROWS_TO_FIT = 10_000
+_IMAGES_TO_FIT = 1000
+
+
+def bucket(
+    dataset: AnyDataset,
+    *,
+    batch_size: int | None = None,
+    max_tokens: int | None = None,
+    by: By = None,
+    num_buckets: int | None = None,
+    fill_batch: bool = False,
+    drop_last: bool = False,
+    seed: int = 0,
+    categorical: bool | None = None,
+    buffer_size: int = 1000,
+    **caching: Any,
+) -> AnyDataset:
+    """Group rows of like size into batches: one row per batch, each column a list, plus ``is_filler``.
+
+    Args:
+        max_tokens: Rows times the longest row never exceeds this. For pairs, both sides count.
+        by: Length by default; or an ``AspectRatio``, a column name or a function of the row.
+        num_buckets: Use only this many padded sizes, chosen to waste the least.
+        fill_batch: Fill each bucket's last batch by cycling its own examples, marked in ``is_filler``.
+        drop_last: Drop, and count, each bucket's last batch if it is short.
+        categorical: Whether ``by`` gives categories, which never share a batch, or sizes. By default
+            text, classes and whole numbers that repeat often are categories.
+        **caching: ``num_proc`` and the caching options of ``Dataset.map``.
+    """
+    limits = BatchLimits(
+        batch_size, max_tokens, num_buckets or (by.num_buckets if isinstance(by, AspectRatio) else num_buckets)
+    )
+    options = BucketOptions(limits, fill_batch, drop_last, check_int("seed", seed, minimum=0), categorical)
+    buffer_size = check_int("buffer_size", buffer_size)
+    described = {**options.flat(), "by": getattr(by, "__qualname__", type(by).__name__) if callable(by) else repr(by)}
+
+    def on_dataset(rows: Dataset, cache: Caching) -> Dataset:
+        return grouped_dataset(rows, lambda: Bucketer(cached_sample(rows), by, options), described, cache, hashed=by)
+
+    def on_stream(rows: IterableDataset) -> IterableDataset:
+        def job() -> WindowJob:
+            to_fit = _IMAGES_TO_FIT if isinstance(by, AspectRatio) else _ROWS_TO_FIT
+            count = max(buffer_size, to_fit) if limits.num_buckets else SAMPLE_ROWS
+            sample = stream_sample(rows, count, needs_tokens=by is None)
+            bucketer = Bucketer(sample, by, options)
+            shapes = bucketer.fix_shapes(sample.batch) if limits.num_buckets else None
+            return WindowJob(bucketer, {**described, "buffer_size": buffer_size, "shapes": shapes})
+
+        return stream_with_job(rows, job)
+
+    return dispatch(dataset, on_dataset, on_stream, caching)
+
+
+@dataclass(frozen=True)
+class BucketOptions:
+    limits: BatchLimits
+    fill_batch: bool
+    drop_last: bool
+    seed: int
+    categorical: bool | None
+
+    def __post_init__(self) -> None:
+        if self.fill_batch and self.drop_last:
+            raise SetupError("pass fill_batch or drop_last, not both")
+        if self.fill_batch and not self.limits.batch_size:
+            raise SetupError("fill_batch needs a batch_size to fill up to")
+
+    def flat(self) -> dict[str, Any]:
+        own = asdict(self)
+        return {"transform": "bucket", **own.pop("limits"), **own}
+
+
+class Bucketer(Grouper):
+    def __init__(self, sample: Sample, by: By, options: BucketOptions) -> None:
+        self.keys = Keys(by, sample, options.limits, options.categorical)
+        super().__init__(bucket_layout(sample.batch), sample.features)
+        self.options = options
+        self.limits = options.limits
+        self.shapes: NDArray[Any] | None = None
+        if self.keys.kind in (IMAGE, CATEGORY) and self.limits.max_tokens and not self.layout.tokens:
+            raise SetupError("max_tokens needs input_ids or a `by` that gives sizes; pass batch_size")
+        if self.keys.kind == CATEGORY and self.limits.num_buckets:
+            raise SetupError("num_buckets needs sizes, but `by` gives categories")
+
+    def fix_shapes(self, sample: pa.RecordBatch) -> list[Any]:
+        """Every window, rank and worker of a stream must use the same shapes."""
+        self.shapes = self._fit(self.find(sample, np.arange(len(sample)), Ledger()))
+        shapes: list[Any] = self.shapes.tolist()
+        return shapes
+
+    def find(self, batch: pa.RecordBatch, numbers: Ints, ledger: Ledger) -> Examples:
+        examples = self._with_keys(find_examples(batch, numbers, self.layout, Limits(), ledger), batch)
+        unknown = np.zeros(len(examples), bool) if examples.keys is None else np.isnan(examples.keys).any(axis=1)
+        too_long = ~unknown & (self._sides(examples).sum(axis=1) > (self.limits.max_tokens or np.inf))
+        ledger.drop(c.NO_SIZE, numbers[examples.rows[unknown]])
+        ledger.drop(c.TOO_LONG, numbers[examples.rows[too_long]])
+        return examples[~(unknown | too_long)]
+
+    def find_again(self, carried: pa.RecordBatch) -> Examples:
+        return self._with_keys(super().find_again(carried), carried)
+
+    def plan(self, examples: Examples, seed: Seed, record: Record) -> Groups:
+        sides, buckets = self._sides(examples), self._keys(examples) if self.keys.kind == CATEGORY else None
+        if isinstance(self.keys.by, AspectRatio):
+            buckets = self.keys.by.assign(self._keys(examples), self._fit(examples))
+        elif self.limits.num_buckets:
+            buckets = padded_shapes(sides, self._fit(examples))
+            # Rounding up must not break the budget that the example itself keeps.
+            fits = buckets.sum(axis=1, keepdims=True) <= (self.limits.max_tokens or np.inf)
+            sides = buckets = np.where(fits, buckets, sides)
+        batches = plan_batches(buckets, sides, self.limits, Shuffler(seed))
+        facts = {"room": batches.room, "real": np.diff(batches.offsets)}
+        if buckets is not None:
+            facts["shape"] = buckets[batches.indices[batches.offsets[:-1]]]
+        return Groups(examples[batches.indices], batches.offsets, facts)
+
+    def hold_back(self, groups: Groups, allowed: NDArray[np.bool_], budget: int) -> NDArray[np.bool_]:
+        return np.asarray(allowed & (groups.facts["room"] > 0))
+
+    def finish(self, groups: Groups, numbers: Ints, record: Record, emitted: int | None) -> Groups:
+        short = groups.facts["room"] > 0
+        if self.options.drop_last:
+            record.ledger.drop(c.LAST_BATCH, numbers[groups[short].examples.rows])
+            groups = groups[~short]
+        if self.keys.kind == IMAGE:
+            lost = crop(self._keys(groups.examples), np.repeat(groups.facts["shape"], groups.counts, axis=0))
+            record.facts["crop_sum"] = record.facts.get("crop_sum", 0.0) + float(lost.sum())
+            record.facts["crop_count"] = record.facts.get("crop_count", 0) + len(lost)
+        if not self.options.fill_batch:
+            return groups
+        counts = groups.counts + groups.facts["room"]
+        cycled = np.repeat(groups.offsets[:-1], counts) + ranges(0, counts) % np.repeat(groups.counts, counts)
+        return Groups(groups.examples[cycled], offsets_of(counts), groups.facts)
+
+    def build(self, source: Source, groups: Groups) -> pa.Table:
+        table = batched_table(source, self.layout, groups)
+        is_filler = ranges(0, groups.counts) >= np.repeat(groups.facts["real"], groups.counts)
+        columns = {c.IS_FILLER: list_array(groups.offsets, pa.array(is_filler))}
+        if self.keys.kind == IMAGE:
+            columns[c.BUCKET_SIZE] = list_array(
+                2 * np.arange(len(groups) + 1), groups.facts["shape"].astype(np.int32).ravel()
+            )
+        elif self.keys.kind == LENGTH and self.limits.num_buckets:
+            names = [c.BUCKET_LENGTH, c.BUCKET_TARGET_LENGTH][: 1 + self.layout.paired]
+            columns |= dict(zip(names, groups.facts["shape"].astype(np.int32).T.copy(), strict=False))
+        if clash := columns.keys() & set(table.column_names):
+            raise SetupError(f"the dataset already has {sorted(clash)}, which bucket writes")
+        return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | columns)
+
+    def _with_keys(self, examples: Examples, batch: pa.RecordBatch) -> Examples:
+        return examples if self.keys.kind == LENGTH else replace(examples, keys=self.keys.of(batch)[examples.rows])
+
+    @staticmethod
+    def _keys(examples: Examples) -> NDArray[np.float64]:
+        return np.zeros((0, 2)) if examples.keys is None else examples.keys
+
+    def _sides(self, examples: Examples) -> NDArray[Any]:
+        if self.keys.kind == SIZE:
+            return self._keys(examples)
+        targets = np.zeros(len(examples), np.int64) if examples.target_lengths is None else examples.target_lengths
+        return np.column_stack([examples.lengths, targets])
+
+    def _fit(self, examples: Examples) -> NDArray[Any]:
+        if self.shapes is not None:
+            return self.shapes
+        if isinstance(self.keys.by, AspectRatio):
+            return self.keys.by.fit(self._keys(examples), self.limits.num_buckets)
+        return fit_shapes(self._sides(examples), self.limits.num_buckets or 1)

@@ -1,0 +1,115 @@
+"""Results cached as ``map`` caches them: fingerprinted, memory-mapped, written whole or not at all, and only once."""
+
+import json
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+from datasets import Dataset, Features, is_caching_enabled
+from datasets.fingerprint import update_fingerprint
+from datasets.table import InMemoryTable, MemoryMappedTable
+from filelock import FileLock
+
+from hf_packing.errors import SetupError, check_int
+from hf_packing.record import Record, with_record
+from hf_packing.tables.measure import checksum
+from hf_packing.transforms.internals import cache_path, fingerprint_of, set_format_like
+
+#: Part of every fingerprint. Raise it when the same input would give other rows, so that caches are rebuilt.
+_CACHE_VERSION = 1
+_METADATA_KEY = b"hf_packing"
+
+
+@dataclass(frozen=True)
+class Caching:
+    """The options of ``map`` that do not change the rows."""
+
+    keep_in_memory: bool = False
+    load_from_cache_file: bool | None = None
+    cache_file_name: str | os.PathLike[str] | None = None
+    new_fingerprint: str | None = None
+    writer_batch_size: int | None = None
+    num_proc: int | None = None
+    desc: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.keep_in_memory and self.cache_file_name is not None:
+            raise SetupError("pass keep_in_memory or cache_file_name, not both")
+        for name in ("num_proc", "writer_batch_size"):
+            if getattr(self, name) is not None:
+                check_int(name, getattr(self, name), minimum=0)
+
+
+class Output(NamedTuple):
+    features: Features
+    tables: Iterable[pa.Table]
+    record: Record | None = None
+
+
+def cached(
+    dataset: Dataset, transform: str, options: dict[str, Any], caching: Caching, make: Callable[[], Output]
+) -> Dataset:
+    """``make`` runs only if the cache lacks the result. A dataset that lives in memory gives one in memory."""
+    name = f"hf_packing.{transform}@{_CACHE_VERSION}"
+    fingerprint = caching.new_fingerprint or update_fingerprint(fingerprint_of(dataset), name, options)
+    if caching.keep_in_memory or not (caching.cache_file_name or dataset.cache_files):
+        output = make()
+        schema = _schema(output, fingerprint)
+        batches = [batch for table in output.tables for batch in _conform(table, schema).to_batches()]
+        return _as_dataset(InMemoryTable(pa.Table.from_batches(batches, schema)), dataset, fingerprint)
+
+    path = Path(caching.cache_file_name or cache_path(dataset, fingerprint)).absolute()
+    reuse = is_caching_enabled() if caching.load_from_cache_file is None else caching.load_from_cache_file
+    if not (reuse and _holds(path, fingerprint)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{path}.lock"):
+            # Another rank may have written it while this one waited.
+            if not (reuse and _holds(path, fingerprint)):
+                _write(path, make(), fingerprint)
+    return _as_dataset(MemoryMappedTable.from_file(str(path)), dataset, fingerprint)
+
+
+def _schema(output: Output, fingerprint: str) -> pa.Schema:
+    schema = output.features.arrow_schema
+    ours = {"fingerprint": fingerprint, "record": output.record and output.record.to_dict()}
+    return schema.with_metadata({**schema.metadata, _METADATA_KEY: json.dumps(ours)})
+
+
+def _conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    return pa.Table.from_arrays(table.select(schema.names).columns, schema=schema)
+
+
+def _holds(path: Path, fingerprint: str) -> bool:
+    """A file named by the user may hold the result of other options or other data."""
+    with suppress(FileNotFoundError, pa.ArrowInvalid, KeyError, TypeError), pa.OSFile(str(path)) as file:
+        return bool(json.loads(pa.ipc.open_stream(file).schema.metadata[_METADATA_KEY])["fingerprint"] == fingerprint)
+    return False
+
+
+def _write(path: Path, output: Output, fingerprint: str) -> None:
+    # One fixed name, guarded by the lock, so that the next run overwrites what a killed one left.
+    unfinished = path.with_name(path.name + ".incomplete")
+    schema = _schema(output, fingerprint)
+    try:
+        with pa.OSFile(str(unfinished), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
+            for table in output.tables:
+                writer.write_table(_conform(table, schema))
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def _as_dataset(table: Any, source: Dataset, fingerprint: str) -> Dataset:
+    stored = json.loads(table.schema.metadata[_METADATA_KEY])["record"]
+    record = stored and Record.from_dict(stored)
+    if record:
+        record.checksum = sum(map(checksum, table.to_batches()))
+    info = source.info.copy()
+    info.features, info.description = None, with_record(info.description, record)
+    result = Dataset(table, info=info, split=source.split, fingerprint=fingerprint)
+    set_format_like(result, source, set(source.column_names) - set(source.format["columns"]))
+    return result

@@ -1,0 +1,95 @@
+"""``encode``: a template over a dataset by the fastest path."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from typing import Any
+
+import pyarrow as pa
+from datasets import Dataset, Features, IterableDataset
+from datasets.utils import tqdm
+
+from hf_packing.errors import SetupError
+from hf_packing.templates.base import Template
+from hf_packing.transforms.cache import Caching, Output, cached
+from hf_packing.transforms.dispatch import AnyDataset, column_list, dispatch
+from hf_packing.transforms.encoders import Encoder, FunctionCoder, RowFunction
+from hf_packing.transforms.internals import source_of
+from hf_packing.transforms.reader import Reader, as_rows
+from hf_packing.transforms.rowwise import ChunkJob
+from hf_packing.transforms.sampling import MAX_LEADING_FAILURES, SAMPLE_ROWS, stream_sample, stream_with_job
+from hf_packing.transforms.workers import ordered_map
+
+_CHUNK_BYTES = 2**19
+_CHUNK_ROWS = 1000
+
+
+def encode(
+    dataset: AnyDataset,
+    template: Template | RowFunction,
+    *,
+    num_proc: int | None = None,
+    keep_columns: Iterable[str] = (),
+    **caching: Any,
+) -> AnyDataset:
+    """The rows of ``dataset.map(template)``, in the same order, without the raw columns.
+
+    ``template`` may also be a function from a row to a dict with ``input_ids``, or ``{}`` to drop the row.
+    ``num_proc`` workers each hold one chunk at a time. ``caching`` takes the options of ``Dataset.map``.
+    """
+    if not callable(template) or isinstance(template, type):
+        raise SetupError(f"template must be a Template or a function, got {template!r}")
+    keep = column_list(keep_columns)
+
+    def on_dataset(rows: Dataset, cache: Caching) -> Dataset:
+        def make() -> Output:
+            encoder = _encoder(template, rows.features, _kept(rows.features, keep), rows.with_format(None))
+            return Output(encoder.features, _tables(rows, encoder, cache))
+
+        return cached(rows, "encode", {"template": template, "keep_columns": keep}, cache, make)
+
+    def on_stream(rows: IterableDataset) -> IterableDataset:
+        def job() -> ChunkJob:
+            known = rows.features or (stream_sample(rows, SAMPLE_ROWS, needs_tokens=False).features if keep else None)
+            encoder = _encoder(template, rows.features, _kept(known, keep), _first_rows(rows))
+            return ChunkJob(encoder.features, {"transform": "encode"}, encoder, num_proc)
+
+        return stream_with_job(rows, job)
+
+    return dispatch(dataset, on_dataset, on_stream, {**caching, "num_proc": num_proc})
+
+
+def _kept(features: Features | None, keep: list[str]) -> Features:
+    if missing := [name for name in keep if name not in (features or ())]:
+        raise SetupError(f"keep_columns names {missing}, but the columns are {list(features or ())}")
+    return Features({name: features[name] for name in keep if features})
+
+
+def _encoder(template: Any, source: Features | None, kept: Features, first_rows: Iterable[dict[str, Any]]) -> Encoder:
+    if not isinstance(template, Template):
+        return Encoder(FunctionCoder(template, first_rows), source, kept)
+    encoder = Encoder(template, source, kept)
+    if source is not None:
+        encoder.columns(list(source))  # raises if one is missing
+    template._warm_up()
+    return encoder
+
+
+def _first_rows(stream: IterableDataset) -> Iterator[dict[str, Any]]:
+    with closing(Reader(source_of(stream))) as reader:
+        while reader.row < MAX_LEADING_FAILURES and len(chunk := reader.read(1)):
+            yield from as_rows(chunk, stream.features)
+
+
+def _tables(dataset: Dataset, encoder: Encoder, caching: Caching) -> Iterator[pa.Table]:
+    rows = dataset.with_format("arrow", columns=encoder.columns(dataset.column_names))
+    row_bytes = 1 + dataset.data.nbytes // max(1, len(dataset.data))
+    share = -(-len(dataset) // (caching.num_proc or 1))
+    size = max(1, min(_CHUNK_BYTES // row_bytes, caching.writer_batch_size or _CHUNK_ROWS, share))
+    tasks = ((rows[start : start + size], start) for start in range(0, len(rows), size))
+    with (
+        closing(ordered_map(encoder, tasks, caching.num_proc)) as tables,
+        tqdm(total=len(dataset), unit=" examples", desc=caching.desc or "Encode") as bar,
+    ):
+        for table in tables:
+            bar.update(len(table))
+            yield table

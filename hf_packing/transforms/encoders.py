@@ -1,0 +1,96 @@
+"""A chunk of raw rows to a table of encoded ones, by a template or by a plain function."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from datasets import Features
+
+from hf_packing import columns as c
+from hf_packing.errors import DataError, RowError, SetupError
+from hf_packing.tables.layout import ALWAYS_PER_TOKEN
+from hf_packing.tables.lists import is_list
+from hf_packing.templates.base import Template
+from hf_packing.templates.rows import Row, plain
+from hf_packing.transforms.reader import Chunk, as_batch, as_rows
+
+RowFunction = Callable[[dict[str, Any]], Mapping[str, Any] | None]
+
+
+class Encoder:
+    """Picklable, since it runs in worker processes."""
+
+    def __init__(self, coder: "Template | FunctionCoder", source: Features | None, kept: Features) -> None:
+        self.coder = coder
+        self.source = source
+        self.kept = kept
+        self.features = Features.from_arrow_schema(coder._schema())
+        if clash := kept.keys() & self.features.keys():
+            raise SetupError(f"keep_columns names {sorted(clash)}, which the template writes")
+        self.features.update(kept)
+
+    def columns(self, names: Sequence[str]) -> list[str]:
+        """Those that are read."""
+        return list(dict.fromkeys([*self.coder._columns(names).values(), *self.kept]))
+
+    def __call__(self, chunk: Chunk, first_row: int) -> pa.Table:
+        raw, schema = chunk, None
+        if isinstance(chunk, pa.Table):
+            raw, schema = chunk.select(list(self.coder._columns(chunk.column_names).values())), chunk.schema
+        rows = as_rows(raw, self.source) if schema else [plain(dict(row)) for row in raw]
+        table = self.coder._encode_table(rows, schema, range(first_row, first_row + len(chunk)))
+        kept = as_batch(chunk, self.kept, self.kept) if self.kept else None
+        for name in self.kept:
+            table = table.append_column(name, kept[name] if name in kept.schema.names else pa.nulls(len(table)))
+        return table
+
+
+class FunctionCoder:
+    """A function from row to dict. ``{}``, None or ``RowError`` drops the row; any other exception is raised."""
+
+    def __init__(self, function: RowFunction, first_rows: Iterable[dict[str, Any]]) -> None:
+        self.function = function
+        first = next((output for output, _ in map(self._run, first_rows) if output), {c.INPUT_IDS: []})
+        types = {name: pa.array([value]).type for name, value in first.items()}
+        for name, kind in types.items():
+            if name in ALWAYS_PER_TOKEN and is_list(kind) and not pa.types.is_floating(kind.value_type):
+                types[name] = pa.list_(pa.bool_() if kind.value_type == pa.bool_() else pa.int32())
+        self.schema = pa.schema(types | {c.DROP_REASON: pa.string()})
+
+    def _schema(self) -> pa.Schema:
+        return self.schema
+
+    def _columns(self, names: Sequence[str]) -> dict[str, str]:
+        return {name: name for name in names}
+
+    def _run(self, row: Row) -> tuple[dict[str, Any], str]:
+        try:
+            output = self.function(dict(row))
+        except RowError as error:
+            return {}, error.reason
+        if output is not None and not isinstance(output, Mapping):
+            raise SetupError(f"the function must return a dict with input_ids, got {type(output).__name__}")
+        if output and c.INPUT_IDS not in output:
+            raise SetupError(f"the function must return input_ids, but returned {list(output)}")
+        if not output or output[c.INPUT_IDS] is None or not np.size(output[c.INPUT_IDS]):
+            return {}, (output or {}).get(c.DROP_REASON) or c.EMPTY
+        return {name: plain(value) for name, value in output.items() if name != c.DROP_REASON}, ""
+
+    def _encode_table(self, rows: Sequence[Row], schema: pa.Schema | None, numbers: Sequence[int]) -> pa.Table:
+        outputs, reasons = zip(*map(self._run, rows), strict=True)
+        for number, output in zip(numbers, outputs, strict=True):
+            if output and output.keys() != set(self.schema.names[:-1]):
+                raise DataError(
+                    f"row {number}: the function returned {list(output)}, but {self.schema.names[:-1]} at first"
+                )
+        columns = []
+        for field in list(self.schema)[:-1]:
+            values = [output.get(field.name, [] if is_list(field.type) else None) for output in outputs]
+            try:
+                columns.append(pa.array(values).cast(field.type))
+            except (pa.ArrowException, OverflowError) as error:
+                raise DataError(
+                    f"the function's {field.name!r} does not fit its first type, {field.type}: {error}"
+                ) from error
+        return pa.table([*columns, pa.array(reasons)], schema=self.schema)
