@@ -8,7 +8,7 @@ from hf_packing.errors import SetupError, missing_extra
 
 
 def resize_batch(batch: Mapping[str, Any], column: str = "image") -> dict[str, Any]:
-    """One row of ``bucket(by=AspectRatio(...))``, with each image scaled to cover the bucket and cropped at its centre."""
+    """One row of ``bucket(by=AspectRatio(...))``, with each image scaled and centre-cropped to the bucket."""
     try:
         from PIL import Image, ImageOps
     except ImportError as error:

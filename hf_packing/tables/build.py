@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from hf_packing import columns as c
 from hf_packing.planning.arrays import Ints, offsets_of
@@ -38,19 +39,25 @@ def packed_table(source: Source, layout: Layout, packs: Groups, position_ids: bo
     return pa.table(columns)
 
 
-def batched_table(source: Source, layout: Layout, batches: Groups) -> pa.Table:
+def batched_table(source: Source, layout: Layout, batches: Groups, is_filler: NDArray[np.bool_]) -> pa.Table:
     """One row for each batch, with every column a list."""
-    rows = example_table(source, layout, batches.examples)
-    return pa.table({name: list_array(batches.offsets, rows[name].combine_chunks()) for name in rows.column_names})
+    examples = batches.examples
+    values = _gather(source, layout, examples)
+    if c.LABELS in values:
+        # Trainer removes `is_filler` before a collator can see it.
+        values[c.LABELS][np.repeat(is_filler, _places(layout, examples, c.LABELS)[1])] = c.IGNORE
+    columns = {**_columns(source, layout, examples, values), c.IS_FILLER: pa.array(is_filler)}
+    return pa.table({name: list_array(batches.offsets, column) for name, column in columns.items()})
 
 
 def example_table(source: Source, layout: Layout, examples: Examples) -> pa.Table:
     """One row for each example."""
-    columns = {
-        name: list_array(offsets_of(_places(layout, examples, name)[1]), flat)
-        for name, flat in _gather(source, layout, examples).items()
-    }
-    return pa.table(columns | {name: source.take(name, kind, examples.rows) for name, kind in layout.kept.items()})
+    return pa.table(_columns(source, layout, examples, _gather(source, layout, examples)))
+
+
+def _columns(source: Source, layout: Layout, examples: Examples, values: dict[str, Any]) -> dict[str, pa.Array]:
+    columns = {name: list_array(offsets_of(_places(layout, examples, name)[1]), flat) for name, flat in values.items()}
+    return columns | {name: source.take(name, kind, examples.rows) for name, kind in layout.kept.items()}
 
 
 def examples_in(table: pa.RecordBatch, layout: Layout) -> Examples:

@@ -131,7 +131,7 @@ class Template:
 
     def _encode_table(self, rows: Sequence[Row], schema: pa.Schema | None, numbers: Sequence[int] | None) -> pa.Table:
         found = self._columns(list(dict.fromkeys(name for row in rows for name in row)))
-        rows = [{name: row[column] if column in row else None for name, column in found.items()} for row in rows]
+        rows = [{name: row.get(column) for name, column in found.items()} for row in rows]
         output = self._output(self._outcomes(rows, schema, numbers))
         for name in self._list_columns():
             offsets = offsets_of(np.fromiter(map(len, output[name]), np.int64, len(rows)))

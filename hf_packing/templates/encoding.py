@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -70,7 +71,7 @@ def from_mapping(output: Mapping[str, Any] | None, types: Mapping[str, str]) -> 
     edges = np.cumsum([0, *output.get(c.SEQ_LENGTHS, [len(whole)])]).tolist()
     if edges[-1] != len(whole):
         raise RowError("seq_lengths does not add up to the row's tokens")
-    return Encoding([whole.cut(start, stop) for start, stop in zip(edges, edges[1:], strict=False)])
+    return Encoding([whole.cut(start, stop) for start, stop in pairwise(edges)])
 
 
 def fit(encoding: Encoding, max_length: int | None, overflow: str) -> Encoding:

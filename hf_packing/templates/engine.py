@@ -5,7 +5,6 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -120,9 +119,14 @@ class Engine:
         ids, spans = encode(len(text.text)), []
         for start, stop in text.spans:
             through = encode(stop)
-            shared = len(commonprefix([ids, through]))
-            spans.append((len(commonprefix([ids, encode(start)])), shared + (shared < len(through))))
+            shared = _shared_length(ids, through)
+            spans.append((_shared_length(ids, encode(start)), shared + (shared < len(through))))
         return Tokens(np.array(ids, np.int32), spans)
+
+
+def _shared_length(first: list[int], second: list[int]) -> int:
+    differences = (i for i, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differences, min(len(first), len(second)))
 
 
 def _reference(backend: Any, texts: list[str], offsets: bool) -> list[Any]:

@@ -9,7 +9,10 @@ from hf_packing.templates.byte_level import GPT2_PATTERN, ByteLevel
 
 logger = logging.getLogger(__name__)
 
-_LLAMA3_PATTERN = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_LLAMA3_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 #: The splits on which the tests compare the two engines. Qwen's is Llama 3's with single digits.
 PROVEN_PATTERNS = (GPT2_PATTERN, _LLAMA3_PATTERN, _LLAMA3_PATTERN.replace("{1,3}", ""))
 

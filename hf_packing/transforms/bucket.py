@@ -106,6 +106,8 @@ class BucketOptions:
 
 class Bucketer(Grouper):
     def __init__(self, sample: Sample, by: By, options: BucketOptions) -> None:
+        if clash := sample.features.keys() & {c.IS_FILLER, c.BUCKET_SIZE, c.BUCKET_LENGTH, c.BUCKET_TARGET_LENGTH}:
+            raise SetupError(f"the dataset already has {sorted(clash)}, which bucket writes")
         self.keys = Keys(by, sample, options.limits, options.categorical)
         super().__init__(bucket_layout(sample.batch), sample.features)
         self.options = options
@@ -167,9 +169,8 @@ class Bucketer(Grouper):
         return Groups(groups.examples[cycled], offsets_of(counts), groups.facts)
 
     def build(self, source: Source, groups: Groups) -> pa.Table:
-        table = batched_table(source, self.layout, groups)
         is_filler = ranges(0, groups.counts) >= np.repeat(groups.facts["real"], groups.counts)
-        columns = {c.IS_FILLER: list_array(groups.offsets, pa.array(is_filler))}
+        table, columns = batched_table(source, self.layout, groups, is_filler), {}
         if self.keys.kind == IMAGE:
             columns[c.BUCKET_SIZE] = list_array(
                 2 * np.arange(len(groups) + 1), groups.facts["shape"].astype(np.int32).ravel()
@@ -177,8 +178,6 @@ class Bucketer(Grouper):
         elif self.keys.kind == LENGTH and self.limits.num_buckets:
             names = [c.BUCKET_LENGTH, c.BUCKET_TARGET_LENGTH][: 1 + self.layout.paired]
             columns |= dict(zip(names, groups.facts["shape"].astype(np.int32).T.copy(), strict=False))
-        if clash := columns.keys() & set(table.column_names):
-            raise SetupError(f"the dataset already has {sorted(clash)}, which bucket writes")
         return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | columns)
 
     def _with_keys(self, examples: Examples, batch: pa.RecordBatch) -> Examples:

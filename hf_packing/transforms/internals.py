@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from copy import copy, deepcopy
+from functools import cache, wraps
 from typing import Any, Protocol
 
 import numpy as np
@@ -63,6 +64,10 @@ class Stage(_BaseExamplesIterable):  # type: ignore[misc]
         #: ``num_shards, index`` for each time that the stream was sharded.
         self.shards: tuple[int, ...] = ()
 
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        _mend_load_state_dict()  # a spawned worker has not been through `with_stage`
+        vars(self).update(attributes)
+
     def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
         yield from enumerate(self.runner.rows(self, self._state_dict or self._init_state_dict()))
 
@@ -123,6 +128,7 @@ def source_of(stream: IterableDataset) -> Node:
 
 
 def with_stage(stream: IterableDataset, runner: Runner, description: str) -> IterableDataset:
+    _mend_load_state_dict()
     info = stream.info.copy()
     info.features, info.description, info.splits = runner.features, description, None
     return IterableDataset(
@@ -133,6 +139,28 @@ def with_stage(stream: IterableDataset, runner: Runner, description: str) -> Ite
         distributed=deepcopy(stream._distributed),
         token_per_repo_id=stream._token_per_repo_id,
     )
+
+
+@cache
+def _mend_load_state_dict() -> None:
+    """Close two gaps in ``load_state_dict``, for streams with a ``Stage`` only.
+
+    Until iteration starts, ``state_dict()`` gives the stream's start instead of the loaded state. That is
+    when ``StatefulDataLoader`` asks its workers, so a second resume would repeat data. And a state from
+    a later epoch is ignored in silence unless ``set_epoch`` is called.
+    """
+    original = IterableDataset.load_state_dict
+
+    @wraps(original)
+    def load_state_dict(self: IterableDataset, state_dict: State) -> None:
+        original(self, state_dict)
+        if state_dict and runners_in(self):
+            if not self.epoch:
+                self.set_epoch(state_dict["epoch"])
+            if self.epoch == state_dict["epoch"]:
+                self._state_dict = deepcopy(state_dict)
+
+    IterableDataset.load_state_dict = load_state_dict
 
 
 def started(node: Node, state: State | None) -> Node:

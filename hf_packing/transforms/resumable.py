@@ -69,6 +69,8 @@ class Job:
             raise SetupError("this state was saved from a stream with other steps")
         check_version(state, "stream state")
         saved, current = json.loads(state["options"]), json.loads(fresh["options"])
+        if state["position"] is None:  # a DataLoader worker learns its shard only when it starts
+            saved["shards"], state["options"] = current["shards"], fresh["options"]
         changes = [f"{k}={saved.get(k)!r} (now {v!r})" for k, v in current.items() if saved.get(k) != v]
         if changes:
             raise SetupError(f"this state was saved with other options: {', '.join(changes)}")

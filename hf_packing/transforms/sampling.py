@@ -8,7 +8,7 @@ import pyarrow as pa
 from datasets import Dataset, Features, IterableDataset
 
 from hf_packing import columns as c
-from hf_packing.errors import SetupError
+from hf_packing.errors import DataError, SetupError
 from hf_packing.record import with_record
 from hf_packing.tables.lists import Lists, is_list, one_batch
 from hf_packing.transforms.internals import source_of, with_stage
@@ -48,6 +48,11 @@ def stream_sample(stream: IterableDataset, rows: int, needs_tokens: bool = True)
         declared = declared or Features.from_arrow_schema(pa.schema({c.INPUT_IDS: pa.list_(pa.int32())}))
         return Sample(one_batch(declared.arrow_schema.empty_table()), declared)
     batch = as_batch(chunk, None, declared)
+    if searching and c.INPUT_IDS not in batch.schema.names:
+        raise DataError(
+            f"all {reader.row:,} rows were dropped, since none has input_ids: encode them first, with .map(template). "
+            "Unlike template.encode, that also keeps the reason why a row failed"
+        )
     return Sample(batch, declared or features_of(chunk, batch))
 
 

@@ -9,10 +9,12 @@ from hf_packing.templates.chat.renderer import Renderer, Tools, probe_call
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s\"']+\]")
 # Texts are compared in whole units, so that `<think>` shares nothing with `<tool_call>`.
 _UNIT = re.compile(rf"{_TAG.pattern}|\w+|.", re.DOTALL)
+_EMPTY_BLOCK = re.compile(r"<(\w+)>\s*</\1>")
 
 _SYSTEM: Message = {"role": "system", "content": "QzSystem"}
 _USER: Message = {"role": "user", "content": "QzUser"}
 _ANSWER: Message = {"role": "assistant", "content": "QzAnswer"}
+_REASONED: Message = {**_ANSWER, "reasoning_content": "QzThought"}
 _NEXT: Message = {"role": "user", "content": "QzNext"}
 _LAST: Message = {"role": "assistant", "content": "QzLast"}
 _CALL = probe_call("QzName", "QzValue")
@@ -35,6 +37,8 @@ class Opening:
 class Grammar:
     #: By the role of the message before.
     openings: dict[str, Opening]
+    #: Whether ``add_generation_prompt`` adds anything.
+    has_prompt: bool
     #: What follows the text of an answer, up to its end-of-turn token, when the chat goes on and when it does not.
     answer_ends: tuple[str, ...]
     #: The tokens that end a turn, with or without tool calls.
@@ -59,44 +63,43 @@ def shared_prefix(first: str, second: str) -> str:
 def learn_grammar(render: Renderer, tools: Tools) -> Grammar:
     probe = _Probe(render, tools)
     after_user, after_result = probe.opening([_USER]), probe.opening([_USER, _CALL, _RESULT])
-    between, last = (
-        probe.after([_USER, _ANSWER, _NEXT, _LAST], "QzAnswer", "QzNext"),
-        probe.after([_USER, _ANSWER], "QzAnswer"),
-    )
     # Some templates write the assistant's header at the end even when no generation prompt is asked for.
-    header = after_user.header if probe.after([_USER], "QzUser") == after_user.prompt else ""
-    last = _without_header(last, header)
+    idle_header = after_user.header if probe.after([_USER], "QzUser") == after_user.prompt else ""
+
+    between = probe.after([_USER, _ANSWER, _NEXT, _LAST], "QzAnswer", "QzNext")
+    last = _without_header(probe.after([_USER, _ANSWER], "QzAnswer"), idle_header)
     shared = shared_prefix(between, last).rstrip()
-    answer_end = shared or _first_mark(between)
-    answer_ends = (answer_end, shared or last.rstrip() or last)
+    answer_ends = (shared or _first_mark(between), shared or last.rstrip() or last)
+    stops = _last_tags(*answer_ends)
 
     call_between = probe.after([_USER, _CALL, _RESULT, _LAST], "QzValue", "QzResult")
-    call_last = _without_header(probe.after([_USER, _CALL], "QzValue"), header)
+    call_last = _without_header(probe.after([_USER, _CALL], "QzValue"), idle_header)
     call_end = shared_prefix(call_between, call_last)
-    if not last.strip() or not _ends_in_tag(call_end):
-        call_end += _first_mark(call_between[len(call_end) :]) if answer_end.strip() else ""
-    stops = [_TAG.findall(end)[-1] for end in (*answer_ends, call_end, call_last) if _ends_in_tag(end)]
-    if not last.strip():  # the next role's token ends a turn, so a closing tag of the call does not
-        stops = [_TAG.findall(end)[-1] for end in (answer_end, call_end) if _ends_in_tag(end)]
-    chat_end = last[len(answer_ends[1]) :].rstrip()
+    # With nothing after the last answer, it is the next role's token that ends a turn.
+    ends_with_next_role = bool(stops) and not last.strip()
+    following = _first_mark(call_between[len(call_end) :])
+    if ends_with_next_role or following.strip() in stops:
+        call_end += following
+    stops += _last_tags(call_end, "" if ends_with_next_role else call_last)
 
+    header = after_user.header
     next_prompt = _without_prefix(probe.after([_USER, _ANSWER], "QzAnswer", prompt=True), answer_ends[1]).lstrip()
     openings = {
         "user": after_user,
         "tool": after_result if after_result.required else after_user,
-        "assistant": Opening(
-            next_prompt, shared_prefix(next_prompt, after_user.header) or after_user.header, after_user.header
-        ),
+        "assistant": Opening(next_prompt, shared_prefix(next_prompt, header) or header, header),
     }
-    structure = (
-        after_user.required,
-        after_result.required,
-        between,
-        last,
-        probe.after([_SYSTEM, _USER], "QzSystem", "QzUser"),
+    after_system = probe.after([_SYSTEM, _USER], "QzSystem", "QzUser")
+    structure = " ".join([after_user.required, after_result.required, between, last, after_system, *stops])
+    return Grammar(
+        openings=openings,
+        has_prompt=probe.after([_USER], "QzUser") != probe.after([_USER], "QzUser", prompt=True),
+        answer_ends=answer_ends,
+        stop_tags=tuple(dict.fromkeys(stops)),
+        result_opening=call_between[len(call_end) :],
+        chat_end=last[len(answer_ends[1]) :].rstrip(),
+        tags=frozenset(_TAG.findall(structure)),
     )
-    tags = frozenset(tag for text in structure for tag in _TAG.findall(text)) | frozenset(stops)
-    return Grammar(openings, answer_ends, tuple(dict.fromkeys(stops)), call_between[len(call_end) :], chat_end, tags)
 
 
 class _Probe:
@@ -117,11 +120,12 @@ class _Probe:
         answers = [self.after([*messages, _ANSWER, *rest], word, "QzAnswer") for rest in ([], [_NEXT, _LAST])]
         common = shared_prefix(answers[0], answers[1] or answers[0])
         if prompt == closing and len(common) > len(prompt):
-            prompt = common  # the template ignores add_generation_prompt
+            prompt = common.rstrip(" ")  # the template ignores add_generation_prompt
         required = shared_prefix(prompt, common)
-        if call := self.after([*messages, _CALL], word, "QzName"):
-            required = shared_prefix(required, call) or required
-        required = required.strip()
+        for answer, first_word in ((_CALL, "QzName"), (_REASONED, "QzThought")):
+            required = shared_prefix(required, self.after([*messages, answer], word, first_word)) or required
+        # An empty reasoning block gives way to the message's own.
+        required = next((required[: block.start()] for block in _EMPTY_BLOCK.finditer(common)), required).strip()
         header = _without_prefix(required, closing.strip()).strip() if closing != prompt else ""
         if not header:
             tags = list(_TAG.finditer(required))
@@ -144,6 +148,6 @@ def _first_mark(text: str) -> str:
     return text[: tag.end() if tag else indent]
 
 
-def _ends_in_tag(text: str) -> bool:
-    tags = _TAG.findall(text)
-    return bool(tags) and text.rstrip().endswith(tags[-1])
+def _last_tags(*texts: str) -> list[str]:
+    """The tag that each text ends with, where it does."""
+    return [tag for text in texts for tag in _TAG.findall(text)[-1:] if text.rstrip().endswith(tag)]

@@ -46,7 +46,7 @@ def find_turns(
         runs.append(_Run(group[0].start, max(a.stop for a in group), index, messages[index]["role"], has_calls))
     others = [Turn(run.start, run.stop, run.message) for run in runs if run.role != "assistant"]
     if generation:
-        return sorted(others + _own_blocks(generation, runs, messages))
+        return sorted(others + _without_headers(text, _own_blocks(generation, runs, messages), runs, grammar))
 
     turns, position, role = [], 0, "user"
     for index, run in enumerate(runs):
@@ -90,6 +90,18 @@ def _own_blocks(blocks: list[Span], runs: list[_Run], messages: list[Message]) -
                 start = run.stop
         turns.append(Turn(start, stop, owners[-1].message))
     return [turn for turn in turns if turn.start < turn.stop]
+
+
+def _without_headers(text: str, turns: list[Turn], runs: list[_Run], grammar: Grammar) -> list[Turn]:
+    """Some blocks begin with the generation prompt, which the model is given and never writes."""
+    opening, starts, trimmed = grammar.openings["user"], [run.start for run in runs], []
+    for turn in turns:
+        index = bisect_left(starts, turn.start)
+        has_header = grammar.has_prompt and text.startswith(opening.header, _skip_space(text, turn.start, turn.stop))
+        if has_header and index < len(runs) and turn.start + len(opening.header) <= starts[index]:
+            turn = turn._replace(start=min(_turn_start(text, turn.start, "user", runs[index], grammar), turn.stop))
+        trimmed.append(turn)
+    return trimmed
 
 
 def _turn_start(text: str, position: int, previous_role: str, run: _Run, grammar: Grammar) -> int:

@@ -1,0 +1,112 @@
+import itertools
+import json
+import random
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+from datasets import Dataset, load_from_disk
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def numbered(lengths, labels=False):
+    """Rows in which no token occurs twice, so that any loss, repeat or mix-up shows."""
+    counter = itertools.count(1)
+    ids = [[next(counter) for _ in range(length)] for length in lengths]
+    return Dataset.from_dict({"input_ids": ids, **({"labels": ids} if labels else {})})
+
+
+def random_lengths(count, longest, seed=0, shortest=1):
+    rng = random.Random(seed)
+    return [rng.randint(shortest, longest) for _ in range(count)]
+
+
+def examples_of(packs, column="input_ids", sizes="seq_lengths"):
+    found = []
+    for pack in packs:
+        assert sum(pack[sizes]) == len(pack[column])
+        edges = [0, *itertools.accumulate(pack[sizes])]
+        found += [list(pack[column][a:b]) for a, b in itertools.pairwise(edges)]
+    return found
+
+
+def on_disk(dataset, folder):
+    dataset.save_to_disk(str(folder))
+    return load_from_disk(str(folder))
+
+
+def through_json(state):
+    return json.loads(json.dumps(state))
+
+
+def chat(*texts):
+    return {"messages": [{"role": r, "content": t} for r, t in zip(itertools.cycle(["user", "assistant"]), texts)]}
+
+
+def trained_runs(tokenizer, encoding):
+    """The text of each unbroken run of trained tokens."""
+    assert all(label in (-100, token) for token, label in zip(encoding["input_ids"], encoding["labels"], strict=True))
+    runs = itertools.groupby(encoding["labels"], key=lambda label: label != -100)
+    return [tokenizer.decode(list(run)) for trained, run in runs if trained]
+
+
+def word_tokenizer(words, **special):
+    """A real tokenizer that takes the longest known word at each place."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    vocabulary = {word: index for index, word in enumerate(["<unk>", "<s>", "</s>", *words])}
+    backend = Tokenizer(models.WordPiece(vocabulary, unk_token="<unk>", continuing_subword_prefix=""))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>", eos_token="</s>", **special)
+
+
+def start_python(code, *arguments, **options):
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, text=True, cwd=Path(__file__).parent, **pipes, **options)
+
+
+def finish(process):
+    try:
+        out, err = process.communicate(timeout=240)
+    finally:
+        process.kill()
+    assert process.returncode == 0, err
+    return out.strip()
+
+
+def run_python(code, *arguments, **options):
+    return finish(start_python(code, *arguments, **options))
+
+
+def assert_resumes(make, epoch=0, every=1, plain=lambda row: row):
+    """Save after each row in turn, load into a new object, and then do that once more."""
+
+    def opened(state=None):
+        stream = make()
+        stream.set_epoch(epoch)
+        if state is not None:
+            stream.load_state_dict(through_json(state))
+        return stream
+
+    stream = opened()
+    rows, states = [], [stream.state_dict()] if not epoch else [None]
+    for row in stream:
+        rows.append(plain(row))
+        states.append(stream.state_dict())
+    assert len(rows) > 3
+    for done in [*range(0, len(rows), every), len(rows)]:
+        resumed = opened(states[done])
+        iterator = iter(resumed)
+        head = [plain(row) for row in itertools.islice(iterator, 2)]
+        second = resumed.state_dict()
+        assert head + [plain(row) for row in iterator] == rows[done:], f"resumed after {done}"
+        assert head + [plain(row) for row in opened(second)] == rows[done:], f"resumed after {done}, and again"
+    return rows

@@ -1,0 +1,90 @@
+"""What `transforms/internals.py` and the templates assume of `datasets`. CI runs this on the oldest release too."""
+
+import ast
+import inspect
+from pathlib import Path
+
+import pyarrow as pa
+from datasets import IterableDataset, List, Value, concatenate_datasets
+from datasets import iterable_dataset as streams
+from helpers import numbered, on_disk
+
+import hf_packing
+from hf_packing.transforms import internals
+
+
+def test_the_stage_overrides_all_that_the_base_class_leaves_open():
+    members = vars(streams._BaseExamplesIterable)
+    functions = {name: getattr(member, "fget", member) for name, member in members.items()}
+    open_ones = {
+        n for n, f in functions.items() if inspect.isfunction(f) and "NotImplementedError" in inspect.getsource(f)
+    }
+    assert "shard_data_sources" in open_ones
+    assert open_ones <= vars(internals.Stage).keys()
+
+
+def test_a_dataset_shows_its_selection_fingerprint_and_cache(tmp_path):
+    rows = on_disk(numbered([1, 2, 3]), tmp_path)
+    assert internals.row_selection(rows) is None
+    assert internals.row_selection(rows.select([2, 0])).tolist() == [2, 0]
+    assert len(rows.select([2, 0]).data) == 3
+    assert internals.fingerprint_of(rows) != internals.fingerprint_of(rows.select([2, 0]))
+    assert Path(internals.cache_path(rows, "abc")) == tmp_path / "cache-abc.arrow"
+
+
+def test_epochs_reach_a_stage_through_shift_rngs():
+    stream = numbered([1, 2]).to_iterable_dataset().pack(4).map(dict)
+    assert streams.shift_ex_examples_rngs(stream._ex_iterable, 3).ex_iterable.seeds == (3,)
+
+
+def test_a_pending_cast_is_applied():
+    stream = numbered([2]).to_iterable_dataset().cast_column("input_ids", List(Value("int8")))
+    ((_, table),) = internals.started(internals.source_of(stream), None).iter_arrow()
+    assert table.schema.field("input_ids").type == pa.list_(pa.int8())
+
+
+def test_a_started_node_shares_no_state():
+    stream = concatenate_datasets([numbered([1, 2]).to_iterable_dataset().map(dict)] * 2)
+    before = stream.state_dict()
+    node = internals.started(internals.source_of(stream), None)
+    assert len(list(node)) == 4
+    assert stream.state_dict() == before and list(internals.started(node, node.state_dict())) == []
+
+
+def test_shuffle_buffers_are_found():
+    stream = numbered([1, 2]).to_iterable_dataset()
+    candidates = [stream, stream.shuffle(buffer_size=1), stream.shuffle().map(dict), stream.shuffle().pack(4)]
+    assert [internals.forgets_rows(internals.source_of(s)) for s in candidates] == [False, False, True, False]
+
+
+def test_every_argument_of_a_stream_is_passed_on():
+    arguments = set(inspect.signature(IterableDataset).parameters)
+    assert arguments == {"ex_iterable", "info", "split", "formatting", "distributed", "token_per_repo_id"}
+
+
+def test_map_passes_lazy_rows_and_batches():
+    seen = []
+    for batched in (False, True):
+        numbered([1]).map(lambda data: seen.append((type(data).__name__, data.pa_table.num_rows)), batched=batched)
+    assert seen == [("LazyRow", 1), ("LazyBatch", 1)]
+
+
+def test_no_other_module_touches_a_private_name():
+    private = {
+        "_ex_iterable",
+        "_indices",
+        "_fingerprint",
+        "_formatting",
+        "_distributed",
+        "_info",
+        "_data",
+        "_state_dict",
+    }
+    package = Path(hf_packing.__file__).parent
+    touching = {
+        path.name
+        for path in package.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute) and node.attr in private
+    }
+    assert touching == {"internals.py"}

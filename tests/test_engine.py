@@ -1,0 +1,97 @@
+import logging
+import random
+import sys
+
+import pytest
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+import hf_packing as hp
+from hf_packing.templates.engine import Engine, Text
+from hf_packing.templates.fast_engine import PROVEN_PATTERNS
+
+PIECES = [" ", "  ", "\n", "\n\n", "\r\n", "\t", "'s", "'S", "'LL", "'", "1", "1234", "a", "aaa", "The", "...", "=="]
+PIECES += [
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|im_",
+    "<mask>",
+    "\xa0",
+    "\u3000",
+    "é",
+    "e\u0301",
+    "中",
+    "😀",
+    "\x85",
+    "\x04",
+]
+
+
+def generated_texts(count, seed=0):
+    rng = random.Random(seed)
+
+    def piece():
+        point = rng.choice([rng.randrange(0x3000), rng.randrange(0xD800), rng.randrange(0xE000, 0x32000)])
+        return rng.choice([chr(point), *rng.choices(PIECES, k=3)]) * rng.choice([1, 1, 1, 2, 3, 40])
+
+    return ["".join(piece() for _ in range(rng.randint(1, 12))) for _ in range(count)]
+
+
+def trained_tokenizer(pattern, normalizer=None, ignore_merges=False):
+    backend = Tokenizer(models.BPE(ignore_merges=ignore_merges))
+    split = pre_tokenizers.Split(Regex(pattern), "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    backend.normalizer = normalizer
+    options = {"initial_alphabet": pre_tokenizers.ByteLevel.alphabet(), "special_tokens": ["<|im_end|>"]}
+    backend.train_from_iterator(
+        generated_texts(2000, 1), trainers.BpeTrainer(vocab_size=2000, show_progress=False, **options)
+    )
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>")
+
+
+@pytest.fixture(params=["smol", "gpt2", "roberta", "llama 3 split", "qwen split"])
+def tokenizer(request):
+    if request.param == "roberta":
+        return AutoTokenizer.from_pretrained("FacebookAI/roberta-base")
+    if request.param == "llama 3 split":
+        return trained_tokenizer(PROVEN_PATTERNS[1], ignore_merges=True)
+    if request.param == "qwen split":
+        return trained_tokenizer(PROVEN_PATTERNS[2], normalizers.NFC())
+    return request.getfixturevalue(request.param)
+
+
+def test_the_fast_engine_equals_the_reference(tokenizer):
+    texts, engine = generated_texts(5000), Engine(tokenizer, "auto")
+    ids = [tokens.ids.tolist() for tokens in engine.encode([Text(text) for text in texts])]
+    assert engine.fast is not None
+    assert ids == tokenizer(texts, add_special_tokens=False)["input_ids"]
+
+
+def test_spans_from_widths_equal_spans_from_offsets(smol):
+    rng = random.Random(0)
+    texts = [Text(t, [sorted(rng.sample(range(len(t) + 1), 2))]) for t in generated_texts(1500)]
+    by_widths, by_offsets = Engine(smol, "auto"), Engine(smol, "reference")
+    by_offsets.byte_level = None
+    assert [t.spans for t in by_widths.encode(texts)] == [t.spans for t in by_offsets.encode(texts)]
+
+
+def test_the_reference_is_used_where_the_engine_is_unproven_unwanted_or_absent(smol, t5, caplog, monkeypatch):
+    caplog.set_level(logging.INFO, "hf_packing")
+    assert Engine(t5, "auto").fast is Engine(trained_tokenizer(r"\w+|."), "auto").fast is None
+    assert "not proven" in caplog.text
+    assert hp.TextTemplate(smol, engine="reference")._engine.fast is None
+    monkeypatch.setitem(sys.modules, "kitoken", None)
+    assert Engine(smol, "auto").fast is None and "not installed" in caplog.text
+
+
+def test_the_probe_catches_the_engines_own_reading_of_byte_level(gpt2, caplog, monkeypatch):
+    monkeypatch.setattr("hf_packing.templates.fast_engine._definition", lambda kind: kind.backend.to_str())
+    assert Engine(gpt2, "auto").fast is None and "on the probe" in caplog.text
+
+
+@pytest.mark.parametrize("text", ["some words", "many words " * 500])
+def test_a_sample_catches_an_engine_that_goes_wrong(smol, gpt2, caplog, text):
+    engine = Engine(smol, "auto")
+    engine.fast.engine = Engine(gpt2, "auto").fast.engine
+    assert engine.encode([Text(text)] * 2)[1].ids.tolist() == smol(text)["input_ids"]
+    assert engine.fast is None and "on a sample" in caplog.text
