@@ -1,6 +1,10 @@
 """Encode, pack and bucket Hugging Face datasets. Importing this gives them ``.pack`` and ``.bucket``."""
 
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING, Any
+
 from hf_packing.errors import DataError, DataLossWarning, IsolationError, PackingError, RowError, SetupError
+from hf_packing.errors import missing_extra as _missing_extra
 from hf_packing.images import resize_batch
 from hf_packing.methods import add_methods as _add_methods
 from hf_packing.parallel import load_parallel
@@ -12,9 +16,67 @@ from hf_packing.templates.base import Template
 from hf_packing.templates.chat.template import ChatTemplate
 from hf_packing.templates.documents import CompletionTemplate, TextTemplate
 from hf_packing.templates.seq2seq import Seq2SeqTemplate
+from hf_packing.training.samplers import BucketSampler, PackSampler
 from hf_packing.transforms.bucket import bucket
 from hf_packing.transforms.encode import encode
 from hf_packing.transforms.pack import pack
 from hf_packing.transforms.unpack import unpack
+from hf_packing.version import __version__
+
+if TYPE_CHECKING:
+    from hf_packing.training.even_steps import even_steps as even_steps
+    from hf_packing.training.packed_collator import PackedCollator as PackedCollator
+    from hf_packing.training.padding_collator import PaddingCollator as PaddingCollator
+    from hf_packing.training.seq2seq import enable_packed_pairs as enable_packed_pairs
+    from hf_packing.training.verify import verify as verify
+
+# These need torch. They load on first use, and stay out of `__all__` so that `import *` works without it.
+_NEED_TORCH = {
+    "PackedCollator": "packed_collator",
+    "PaddingCollator": "padding_collator",
+    "enable_packed_pairs": "seq2seq",
+    "even_steps": "even_steps",
+    "verify": "verify",
+}
+
+__all__ = [
+    "AspectRatio",
+    "BucketSampler",
+    "ChatTemplate",
+    "CompletionTemplate",
+    "DataError",
+    "DataLossWarning",
+    "IsolationError",
+    "PackSampler",
+    "PackingError",
+    "Plan",
+    "Report",
+    "RowError",
+    "Seq2SeqTemplate",
+    "SetupError",
+    "Template",
+    "TextTemplate",
+    "__version__",
+    "bucket",
+    "encode",
+    "load_parallel",
+    "pack",
+    "plan_packs",
+    "report",
+    "resize_batch",
+    "unpack",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _NEED_TORCH:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        return getattr(_import_module(f"{__name__}.training.{_NEED_TORCH[name]}"), name)
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        raise _missing_extra(name, "torch") from error
+
 
 _add_methods()

@@ -55,7 +55,7 @@ def fit_shapes(sides: NDArray[Any], count: int) -> NDArray[Any]:
     return shapes
 
 
-def padded_shapes(sides: NDArray[Any], shapes: NDArray[Any]) -> NDArray[Any]:
+def padded_shapes(sides: NDArray[Any], shapes: NDArray[Any], max_tokens: int | None) -> NDArray[Any]:
     """For each row, the smallest shape that covers it. Past all of them, the largest is doubled until it does."""
     largest = np.maximum(shapes.max(axis=0, initial=0), 1)
     doublings = np.ceil(np.log2(np.maximum((sides / largest).max(axis=1, initial=1), 1)))
@@ -63,4 +63,5 @@ def padded_shapes(sides: NDArray[Any], shapes: NDArray[Any]) -> NDArray[Any]:
     padded = np.maximum(padded, sides)
     for shape in shapes[np.argsort(-shapes.sum(axis=1), kind="stable")]:
         padded[(sides <= shape).all(axis=1)] = shape
-    return padded
+    # Rounding up must not break the budget that the row itself keeps.
+    return np.where(padded.sum(axis=1, keepdims=True) <= (max_tokens or np.inf), padded, sides)

@@ -140,10 +140,7 @@ class Bucketer(Grouper):
         if isinstance(self.keys.by, AspectRatio):
             buckets = self.keys.by.assign(self._keys(examples), self._fit(examples))
         elif self.limits.num_buckets:
-            buckets = padded_shapes(sides, self._fit(examples))
-            # Rounding up must not break the budget that the example itself keeps.
-            fits = buckets.sum(axis=1, keepdims=True) <= (self.limits.max_tokens or np.inf)
-            sides = buckets = np.where(fits, buckets, sides)
+            sides = buckets = padded_shapes(sides, self._fit(examples), self.limits.max_tokens)
         batches = plan_batches(buckets, sides, self.limits, Shuffler(seed))
         facts = {"room": batches.room, "real": np.diff(batches.offsets)}
         if buckets is not None:

@@ -1,0 +1,71 @@
+"""Sharing packs among ranks so that no rank waits for another."""
+
+import heapq
+
+import numpy as np
+
+from hf_packing.planning.arrays import Ints, Shuffler, group_sums
+from hf_packing.planning.subset_sum import fullest_subset
+
+# A step whose costliest pack is within this share of its mean is left as it is.
+_LEVEL_ENOUGH = 1.003
+_TRADES_PER_RANK = 8
+_MAX_STEPS = 3_000_000
+
+
+def level_steps(
+    lengths: Ints, indices: Ints, offsets: Ints, ranks: int, capacity: int, shuffler: Shuffler
+) -> list[list[Ints]]:
+    """Steps in random order, each a pack for every rank, of like attention cost: the sum of squared lengths."""
+    costs = group_sums(lengths[indices] ** 2, offsets)
+    ties = shuffler.permutation(len(costs))
+    by_cost = ties[np.argsort(costs[ties], kind="stable")].reshape(-1, ranks)
+    steps, budget = [], _MAX_STEPS
+    for number, step in enumerate(by_cost[shuffler.permutation(len(by_cost))]):
+        packs = [indices[offsets[pack] : offsets[pack + 1]] for pack in step]
+        if costs[step].max() > _LEVEL_ENOUGH * costs[step].mean():
+            dealt = _deal(np.concatenate(packs), lengths, ranks, capacity) or packs
+            packs = min(packs, dealt, key=lambda option: max(_cost(pack, lengths) for pack in option))
+            budget -= _trade(packs, lengths, shuffler) if budget > 0 else 0
+        # Otherwise the last rank would always get the costliest pack.
+        steps.append(packs[number % ranks :] + packs[: number % ranks])
+    return steps
+
+
+def _cost(pack: Ints, lengths: Ints) -> int:
+    return int((lengths[pack] ** 2).sum())
+
+
+def _trade(packs: list[Ints], lengths: Ints, shuffler: Shuffler) -> int:
+    """Divide the costliest and the cheapest pack anew, at the same sums, while that helps. Returns the work spent."""
+    costs, work = np.array([_cost(pack, lengths) for pack in packs]), 0
+    for _ in range(_TRADES_PER_RANK * len(packs)):
+        high, low = int(costs.argmax()), int(costs.argmin())
+        if costs[high] <= _LEVEL_ENOUGH * costs.mean():
+            break
+        pool = np.concatenate([packs[high], packs[low]])
+        pool = pool[shuffler.permutation(len(pool))]
+        chosen, steps = fullest_subset(lengths[pool].tolist(), int(lengths[packs[high]].sum()))
+        work += steps + 50
+        halves = pool[chosen], np.delete(pool, chosen)
+        if max(new := [_cost(half, lengths) for half in halves]) < costs[high]:
+            (packs[high], packs[low]), costs[[high, low]] = halves, new
+    return work
+
+
+def _deal(examples: Ints, lengths: Ints, ranks: int, capacity: int) -> list[Ints] | None:
+    """Longest first, each to the cheapest pack that has room. None if one fits nowhere."""
+    packs: list[list[int]] = [[] for _ in range(ranks)]
+    heap = [(0, 0, rank) for rank in range(ranks)]
+    for example in examples[np.argsort(-lengths[examples], kind="stable")].tolist():
+        length, too_full = lengths.item(example), []
+        while heap and heap[0][1] + length > capacity:
+            too_full.append(heapq.heappop(heap))
+        if not heap:
+            return None
+        cost, load, rank = heap[0]
+        packs[rank].append(example)
+        heapq.heapreplace(heap, (cost + length**2, load + length, rank))
+        for entry in too_full:
+            heapq.heappush(heap, entry)
+    return [np.array(pack, np.int64) for pack in packs]

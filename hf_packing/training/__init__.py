@@ -1,0 +1,1 @@
+"""Collators, samplers and checks for training. The only folder that imports torch."""

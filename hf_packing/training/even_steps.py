@@ -1,0 +1,78 @@
+"""Keeping the ranks of a stream in step until the last one ends."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import distributed
+
+from hf_packing import columns as c
+from hf_packing.errors import SetupError
+
+Batch = Mapping[str, Any]
+
+
+def even_steps(loader: Iterable[Batch], *, group: Any = None) -> Iterable[Batch]:
+    """The loader's batches, then idle ones for as long as any rank still has data.
+
+    An idle batch repeats the last one with every label -100. Its loss and gradients are zero, not NaN.
+    Every rank of ``group`` must iterate it. Without a process group, it changes nothing.
+    """
+    return _EvenSteps(loader, group)
+
+
+class _EvenSteps:
+    def __init__(self, loader: Iterable[Batch], group: Any) -> None:
+        self.loader = loader
+        self.group = group
+
+    def __iter__(self) -> Iterator[Batch]:
+        if not (distributed.is_available() and distributed.is_initialized()):
+            yield from self.loader
+            return
+        batches, last = iter(self.loader), None
+        while True:
+            batch = next(batches, None)
+            if batch is not None and (not isinstance(batch, Mapping) or not torch.is_tensor(batch.get(c.LABELS))):
+                raise SetupError(
+                    "even_steps needs batches that are dicts with a `labels` tensor, as the collators give"
+                )
+            has_batch = self._poll(batch is not None)
+            if not any(has_batch):
+                return
+            if last is None and not all(has_batch):
+                last = self._borrow(batch, has_batch.index(True))
+            last = last if batch is None else dict(batch)  # a copy, since the caller may pop from the batch
+            yield _idle(last) if batch is None else batch
+
+    def _poll(self, mine: bool) -> list[bool]:
+        on_cpu = "gloo" in distributed.get_backend(self.group)
+        device = "cpu" if on_cpu else torch.device("cuda", torch.cuda.current_device())
+        flags = torch.zeros(distributed.get_world_size(self.group), dtype=torch.int32, device=device)
+        flags[distributed.get_rank(self.group)] = mine
+        distributed.all_reduce(flags, group=self.group)
+        return [bool(flag) for flag in flags.tolist()]
+
+    def _borrow(self, batch: Batch | None, owner: int) -> Any:
+        """A rank with no data at all needs another's batch to idle on."""
+        holder = [None if batch is None else {k: v.cpu() if torch.is_tensor(v) else v for k, v in batch.items()}]
+        source = owner if self.group is None else distributed.get_global_rank(self.group, owner)
+        distributed.broadcast_object_list(holder, source, self.group)
+        return holder[0]
+
+
+def _idle(batch: Any) -> dict[str, Any]:
+    return {**batch, c.LABELS: torch.full_like(batch[c.LABELS], c.IGNORE).as_subclass(_NoLabels)}
+
+
+class _NoLabels(torch.Tensor):  # type: ignore[misc]
+    """Labels that are all -100. Their mean cross-entropy would be 0/0, so it becomes the sum, for any model's head."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not torch.nn.functional.cross_entropy:
+            return super().__torch_function__(function, types, args, kwargs)
+        options = {
+            name: "sum" if name == "reduction" and value == "mean" else value for name, value in (kwargs or {}).items()
+        }
+        return function(*(tensor.as_subclass(torch.Tensor) for tensor in args), **options)

@@ -1,0 +1,54 @@
+"""What the collators share: rows in any format as NumPy arrays, and padding."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from hf_packing import columns as c
+from hf_packing.errors import DataError
+
+Row = Mapping[str, Any]
+Arrays = dict[str, NDArray[Any]]
+TOKEN_TYPE_IDS = "token_type_ids"
+
+
+def token_arrays(row: Row, extra: Sequence[str], aligned_labels: bool) -> Arrays:
+    """The per-token columns without padding, with any loss masks folded into ``labels``."""
+    if c.INPUT_IDS not in row:
+        raise DataError(f"a row has no input_ids, only {list(row)}: encode the rows first, with .map(template)")
+    names = [c.INPUT_IDS, c.ATTENTION_MASK, *c.LOSS_MASKS, *extra, *[c.LABELS] * aligned_labels]
+    arrays = {name: np.array(np.asarray(row[name])) for name in names if row.get(name) is not None}
+    ids = arrays.setdefault(c.INPUT_IDS, np.zeros(0, np.int64))
+    for name, values in arrays.items():
+        if values.shape != ids.shape or values.ndim != 1:
+            raise DataError(f"column {name!r} has shape {values.shape}, but input_ids has {ids.shape}")
+    for name in c.LOSS_MASKS:
+        if name in arrays:
+            arrays[c.LABELS] = np.where(arrays[name], arrays.get(c.LABELS, ids).astype(np.int64), c.IGNORE)
+    real = arrays.pop(c.ATTENTION_MASK, np.ones(len(ids))).astype(bool)
+    return {name: values[real] for name, values in arrays.items() if name in (c.INPUT_IDS, c.LABELS, *extra)}
+
+
+def target_array(labels: Any) -> NDArray[np.int64]:
+    """A decoder's target without the -100 that pads it."""
+    array = np.asarray(labels).astype(np.int64)
+    trained = np.flatnonzero(array != c.IGNORE)
+    return array[trained[0] : trained[-1] + 1] if len(trained) else array
+
+
+def padded_width(longest: int, fixed: int | None, multiple: int | None) -> int:
+    if fixed is not None and longest > fixed:
+        raise DataError(f"a row has {longest} tokens, more than the {fixed} that it is to be padded to")
+    return -(-(fixed or longest) // (multiple or 1)) * (multiple or 1)
+
+
+def padded(rows: Sequence[NDArray[Any]], width: int, value: int, side: str = "right") -> Any:
+    is_float = any(row.dtype.kind == "f" and len(row) for row in rows)
+    result = np.full((len(rows), width), value, np.float32 if is_float else np.int64)
+    for line, row in zip(result, rows, strict=True):
+        start = 0 if side == "right" else width - len(row)
+        line[start : start + len(row)] = row
+    return torch.from_numpy(result)

@@ -1,0 +1,169 @@
+"""Batch samplers that plan afresh each epoch, from sizes alone."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from hf_packing import columns as c
+from hf_packing.errors import DataError, SetupError, check_int
+from hf_packing.ledger import Ledger
+from hf_packing.planning.arrays import Ints, Shuffler, as_lengths, offsets_of, ranges
+from hf_packing.planning.aspect import AspectRatio
+from hf_packing.planning.batches import BatchLimits, plan_batches
+from hf_packing.planning.boundaries import fit_shapes, padded_shapes
+from hf_packing.planning.plan import PlanOptions, make_plan, spread
+from hf_packing.planning.ranks import level_steps
+from hf_packing.record import FORMAT_VERSION, check_version
+
+
+class _EpochSampler:
+    """Every rank computes the same plan from the seed and the epoch, and takes its own share."""
+
+    def __init__(self, sizes: NDArray[Any], options: dict[str, Any], num_replicas: int, rank: int, seed: int) -> None:
+        self.num_replicas = check_int("num_replicas", num_replicas)
+        self.rank = check_int("rank", rank, minimum=0, maximum=self.num_replicas - 1)
+        self.seed = check_int("seed", seed, minimum=0)
+        self.epoch = 0
+        # Rows that failed in a template have no tokens, and keep their place in the dataset.
+        usable = (sizes.reshape(len(sizes), -1) > 0).all(axis=1) if len(sizes) else np.zeros(0, bool)
+        ledger = Ledger(rows=len(sizes))
+        ledger.drop(c.NO_SIZE, np.flatnonzero(~usable))
+        ledger.warn()
+        self._rows, self._sizes = np.flatnonzero(usable), sizes[usable]
+        digest = hashlib.sha256(sizes.astype("<i8").tobytes()).hexdigest()[:16]
+        self._options = {**options, "sizes": digest, "num_replicas": self.num_replicas, "seed": self.seed}
+        self._planned: tuple[int, list[Ints]] | None = None
+        self._start = self._yielded = 0
+
+    def _plan(self, seed: tuple[int, int]) -> list[Ints]:
+        raise NotImplementedError
+
+    def _batches(self) -> list[Ints]:
+        if self._planned is None or self._planned[0] != self.epoch:
+            self._planned = self.epoch, self._plan((self.seed, self.epoch))
+        return self._planned[1]
+
+    def set_epoch(self, epoch: int) -> None:
+        if check_int("epoch", epoch, minimum=0) != self.epoch:
+            self.epoch, self._start, self._yielded = int(epoch), 0, 0
+
+    def __len__(self) -> int:
+        return len(self._batches())
+
+    def __iter__(self) -> Iterator[list[int]]:
+        self._yielded, self._start = self._start, 0
+        for batch in self._batches()[self._yielded :]:
+            self._yielded += 1
+            yield self._rows[batch].tolist()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The same on every rank. It counts batches handed out, which a plain DataLoader's workers ask for early."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "options": dict(self._options),
+            "epoch": self.epoch,
+            "yielded": self._yielded,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        check_version(state, "sampler state")
+        if changed := [name for name, value in self._options.items() if state["options"].get(name) != value]:
+            raise SetupError(f"this state was saved with other {', '.join(changed)}")
+        self.epoch = state["epoch"]
+        self._start = self._yielded = state["yielded"]
+
+
+def _lengths(lengths: ArrayLike, name: str = "lengths") -> Ints:
+    array = np.asarray(lengths)
+    as_lengths(array[array != 0] if array.ndim == 1 else array, name)
+    return array.astype(np.int64)
+
+
+class PackSampler(_EpochSampler):
+    """A batch sampler whose batches are packs, for ``PackedCollator``. Nothing is written.
+
+    Every epoch and every rank has the same ``len``; each example is used once, and the packs of one step
+    are level in attention cost.
+
+    >>> sorted(PackSampler([5, 3, 4, 4], 8))
+    [[0, 1], [2, 3]]
+    """
+
+    def __init__(
+        self, lengths: ArrayLike, max_length: int, *, num_replicas: int = 1, rank: int = 0, seed: int = 0
+    ) -> None:
+        self._planning, sizes = PlanOptions(max_length), _lengths(lengths)
+        for row in np.flatnonzero(sizes > max_length):
+            raise DataError(f"example {row} has {sizes[row]} tokens, more than max_length={max_length}")
+        super().__init__(sizes, {"max_length": self._planning.max_length}, num_replicas, rank, seed)
+        self._batches()
+
+    def _plan(self, seed: tuple[int, int]) -> list[Ints]:
+        plan = make_plan(self._sizes, None, self._planning, seed)
+        offsets = spread(plan.offsets, -len(plan) % self.num_replicas)
+        limit, shuffler = self._planning.max_length, Shuffler((*seed, 1))
+        return [
+            step[self.rank]
+            for step in level_steps(self._sizes, plan.indices, offsets, self.num_replicas, limit, shuffler)
+        ]
+
+
+class BucketSampler(_EpochSampler):
+    """A batch sampler over rows of like size, for ``PaddingCollator``. The options are those of ``bucket``.
+
+    ``lengths`` holds one length per row, a ``(source, target)`` pair, or, with ``by=AspectRatio(...)``,
+    a ``(width, height)`` pair. Batches are halved until every rank has as many; no row is repeated.
+    """
+
+    def __init__(
+        self,
+        lengths: ArrayLike,
+        *,
+        batch_size: int | None = None,
+        max_tokens: int | None = None,
+        by: AspectRatio | None = None,
+        num_buckets: int | None = None,
+        drop_last: bool = False,
+        num_replicas: int = 1,
+        rank: int = 0,
+        seed: int = 0,
+    ) -> None:
+        self._limits = BatchLimits(batch_size, max_tokens, num_buckets or (by and by.num_buckets))
+        self._drop_last = drop_last
+        given = np.asarray(lengths)
+        is_pairs = given.ndim == 2 and given.shape[1] == 2
+        sizes = _lengths(given.ravel()).reshape(-1, 2) if is_pairs else _lengths(given)
+        if by is not None and (not is_pairs or max_tokens):
+            raise SetupError("by=AspectRatio takes a (width, height) pair for each row, and a batch_size alone")
+        for row in np.flatnonzero((sizes.sum(axis=1) if is_pairs else sizes) > (max_tokens or np.inf)):
+            raise DataError(f"example {row} has {sizes[row].sum()} tokens, more than max_tokens={max_tokens}")
+        super().__init__(
+            sizes, {**asdict(self._limits), "by": repr(by), "drop_last": drop_last}, num_replicas, rank, seed
+        )
+        self._sides = self._sizes if is_pairs else np.column_stack([self._sizes, np.zeros_like(self._sizes)])
+        self._buckets = None
+        if by is not None:
+            self._buckets = by.assign(self._sides, by.fit(self._sides, self._limits.num_buckets))
+            self._sides = np.broadcast_to([1, 0], self._sides.shape)
+        elif num_buckets:
+            self._sides = self._buckets = padded_shapes(self._sides, fit_shapes(self._sides, num_buckets), max_tokens)
+        self._batches()
+
+    def _plan(self, seed: tuple[int, int]) -> list[Ints]:
+        # Under a token budget, jitter would change the number of batches from epoch to epoch.
+        indices, offsets, room = plan_batches(
+            self._buckets, self._sides, self._limits, Shuffler(seed), not self._limits.max_tokens
+        )
+        if self._drop_last:
+            counts = np.diff(offsets)[room == 0]
+            kept = indices[ranges(offsets[:-1][room == 0], counts)]
+            ledger = Ledger(rows=len(indices))
+            ledger.drop(c.LAST_BATCH, self._rows[np.setdiff1d(indices, kept)])
+            ledger.warn()
+            indices, offsets = kept, offsets_of(counts)
+        offsets = spread(offsets, -(len(offsets) - 1) % self.num_replicas)
+        return np.split(indices, offsets[1:])[:-1][self.rank :: self.num_replicas]

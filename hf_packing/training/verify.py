@@ -1,0 +1,173 @@
+"""``verify``: run a few packs both ways on the user's own model and collator."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from hf_packing import columns as c
+from hf_packing.errors import DataError, IsolationError, SetupError, check_int
+from hf_packing.training.architecture import architecture_of, config_of, unwrap
+from hf_packing.training.boundaries import Pack, packs_in
+from hf_packing.training.packed_collator import PackedCollator
+from hf_packing.training.rows import TOKEN_TYPE_IDS, Arrays, Row
+
+_ROWS_SEARCHED = 1000
+_TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 1e-2}
+_FLOAT32_TOLERANCE, _TF32_TOLERANCE = 1e-4, 1e-2
+
+
+@dataclass(frozen=True)
+class Verification:
+    packs: int
+    examples: int
+    #: The largest error of an example's outputs, relative to their spread.
+    difference: float
+    tolerance: float
+
+
+def verify(
+    model: Any,
+    packed: Iterable[Row],
+    *,
+    collator: Callable[[list[Any]], Mapping[str, Any]] | None = None,
+    num_packs: int = 2,
+    tolerance: float | None = None,
+) -> Verification:
+    """Check that each example gives the same outputs in its pack as alone, or raise ``IsolationError``.
+
+    It also changes each pack's first example and checks that the others do not notice, which shows
+    leaks that the rounding of half precision would hide. ``collator`` is ``PackedCollator(model)`` by default.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise SetupError(f"verify runs the model, so it needs the model itself, got {type(model).__name__}")
+    if isinstance(packed, Mapping):
+        raise SetupError("verify takes one split, such as packed['train']")
+    collate, paired = collator or PackedCollator(model), bool(config_of(model).is_encoder_decoder)
+    shared = (row for row in islice(packed, _ROWS_SEARCHED) if len(packs_in([row], [], paired)[0]) > 1)
+    rows = [dict(row) for row in islice(shared, check_int("num_packs", num_packs))]
+    if not rows:
+        raise DataError(f"none of the first {_ROWS_SEARCHED} rows holds two examples, so there is nothing to verify")
+    packs = packs_in(rows, [TOKEN_TYPE_IDS], paired)
+    limit = tolerance or _default_tolerance(unwrap(model))
+    batch = collate(rows)
+    places = _locate(batch, packs, c.LABELS if paired else c.INPUT_IDS)
+
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        together = _outputs(model, batch)
+        pairs = zip(_flat(places), _flat(packs), strict=True)
+        difference = max(_error(together[place], _outputs(model, _alone(example))) for place, example in pairs)
+        changed = _outputs(model, _with_first_examples_changed(batch, packs))
+        influence = max(_error(changed[place], together[place]) for pack in places for place in pack[1:])
+    finally:
+        for module, training in modes:
+            module.training = training
+    # With the same shapes, rounding is nearly the same too, so this check can be stricter.
+    if not (difference <= limit and influence <= max(limit / 20, _FLOAT32_TOLERANCE)):
+        fault = (
+            "examples see each other" if influence > _FLOAT32_TOLERANCE else "examples come out differently in a pack"
+        )
+        raise IsolationError(
+            f"{fault}: outputs differ by {difference:.2g} (tolerance {limit:.2g}). Likely cause: {_cause(model, batch, places)}"
+        )
+    _check_first_labels(model, batch, places)
+    return Verification(len(packs), len(_flat(packs)), difference, limit)
+
+
+def _default_tolerance(model: Any) -> float:
+    device = model.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else model.dtype
+    uses_tf32 = device == "cuda" and torch.get_float32_matmul_precision() != "highest"
+    return _TOLERANCES.get(dtype, _TF32_TOLERANCE if uses_tf32 else _FLOAT32_TOLERANCE)
+
+
+def _flat(nested: Sequence[Sequence[Any]]) -> list[Any]:
+    return [item for group in nested for item in group]
+
+
+def _locate(batch: Mapping[str, Any], packs: list[Pack], name: str) -> list[list[slice]]:
+    """Where each example lies in the flattened batch, however the collator padded or joined the packs."""
+    tokens, position, places = batch[name].flatten().cpu().numpy(), 0, []
+    for pack in packs:
+        wanted = np.concatenate([example[name] for example in pack])
+        starts = position + np.flatnonzero(tokens[position:] == wanted[0])
+        found = next((int(i) for i in starts if np.array_equal(tokens[i : i + len(wanted)], wanted)), None)
+        if found is None:
+            raise IsolationError(f"the collator cut or changed the {name} of a pack")
+        position, slices = found, []
+        for example in pack:
+            slices.append(slice(position, position := position + len(example[name])))
+        places.append(slices)
+    return places
+
+
+def _alone(example: Arrays) -> dict[str, Any]:
+    return {name: torch.from_numpy(values.astype(np.int64))[None] for name, values in example.items()}
+
+
+def _with_first_examples_changed(batch: Mapping[str, Any], packs: list[Pack]) -> dict[str, Any]:
+    ids = batch[c.INPUT_IDS].clone().contiguous()
+    low, high = ids.min(), ids.max()
+    for first, *_ in _locate(batch, packs, c.INPUT_IDS):
+        ids.view(-1)[first] = torch.where(ids.view(-1)[first] == high, low, high)
+    return {**batch, c.INPUT_IDS: ids}
+
+
+def _outputs(model: Any, batch: Mapping[str, Any]) -> Any:
+    """One vector for each token of the flattened batch."""
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {name: moved(item) for name, item in value.items()}
+        return value.to(unwrap(model).device) if torch.is_tensor(value) else value
+
+    needs_labels = config_of(model).is_encoder_decoder
+    with torch.no_grad():
+        outputs = model(**moved({name: value for name, value in batch.items() if needs_labels or name != c.LABELS}))
+    return (outputs["logits"] if "logits" in outputs else outputs[0]).flatten(0, 1)
+
+
+def _error(found: Any, expected: Any) -> float:
+    found, expected = found.float(), expected.float()
+    spread = expected.std() if expected.numel() > 2 else expected.abs().max()
+    return float(((found - expected).square().mean().sqrt() / spread.clamp(min=1e-12)).nan_to_num(float("inf")))
+
+
+def _check_first_labels(model: Any, batch: Mapping[str, Any], places: list[list[slice]]) -> None:
+    if c.LABELS not in batch or not architecture_of(model).shifts_labels:
+        return
+    width = batch[c.LABELS].shape[-1]
+    if any(batch[c.LABELS].flatten()[place.start] != c.IGNORE for place in _flat(places) if place.start % width):
+        raise IsolationError("an example's first label is not -100, so it is predicted from the example before it")
+
+
+def _cause(model: Any, batch: Mapping[str, Any], places: list[list[slice]]) -> str:
+    try:
+        architecture = architecture_of(model)
+    except IsolationError as error:
+        return str(error)
+    mask, positions = batch.get(c.ATTENTION_MASK), batch.get(c.POSITION_IDS)
+    dimensions = getattr(mask, "ndim", None)
+    if architecture.encoder_decoder:
+        return "packed pairs need PackedCollator(model), which gives each pair its own masks and decoder inputs"
+    if dimensions == 2:
+        return "the batch has a 2D attention_mask, which switches off the detection of packed rows"
+    if positions is None:
+        return "the batch has no position_ids"
+    starts = {int(positions.flatten()[place.start]) for place in _flat(places)}
+    if starts != {architecture.position_start}:
+        return f"position_ids must restart at {architecture.position_start} for each example"
+    if dimensions == 4 and not mask.is_floating_point():
+        return "the 4D mask holds booleans, which eager attention adds to the scores; it must hold additive floats"
+    if dimensions == 4 and any(reach for _, reach in architecture.windows):
+        return "one 4D mask overrides the model's sliding windows; it needs a mask for each type of layer"
+    if mask is None and architecture.isolation == "mask":
+        return "this model does not find examples from position_ids; it needs a 4D mask"
+    if mask is None and batch.get("use_cache", getattr(config_of(model).get_text_config(), "use_cache", False)):
+        return "the cache is on, which switches off the detection of packed rows; pass use_cache=False"
+    return "a layer mixes tokens in a way that masks do not reach; use dataset.bucket(...) with PaddingCollator"

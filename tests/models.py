@@ -1,0 +1,82 @@
+"""Tiny random models, with windows short enough to matter."""
+
+import random
+
+import torch
+import transformers
+from datasets import Dataset
+
+SIZES = {
+    "vocab_size": 100,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 32,
+}
+LLAMA = {**SIZES, "num_key_value_heads": 2}
+ALTERNATING = ["sliding_attention", "full_attention"]
+SEQ2SEQ = {"vocab_size": 100, "d_model": 32, "pad_token_id": 0, "decoder_start_token_id": 2}
+BART = {
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in [("layers", 1), ("attention_heads", 2), ("ffn_dim", 32)]
+}
+CONFIGS = {
+    "llama": LLAMA,
+    "qwen2": LLAMA,
+    "mistral": {**LLAMA, "sliding_window": 4},
+    "gemma3_text": {**LLAMA, "head_dim": 16, "sliding_window": 4, "layer_types": ALTERNATING},
+    "gpt2": {"vocab_size": 100, "n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 24},
+    "opt": {**SIZES, "ffn_dim": 32, "word_embed_proj_dim": 32},
+    "bert": {**SIZES, "max_position_embeddings": 24},
+    "roberta": SIZES,
+    "modernbert": {**SIZES, "local_attention": 6, "layer_types": ALTERNATING, "pad_token_id": 0},
+    "t5": {**SEQ2SEQ, "d_kv": 16, "d_ff": 32, "num_layers": 2, "num_heads": 2},
+    "bart": {**SEQ2SEQ, **BART, "scale_embedding": True},
+    "mbart": {**SEQ2SEQ, **BART},
+    "bloom": {"vocab_size": 100, "hidden_size": 32, "n_layer": 1, "n_head": 2},
+}
+DECODERS = ["llama", "qwen2", "mistral", "gemma3_text", "gpt2", "opt"]
+ENCODERS = ["bert", "roberta", "modernbert"]
+PAIRED = ["t5", "bart", "mbart"]
+
+
+def tiny(name, attention="sdpa", head=None, **overrides):
+    config = transformers.AutoConfig.for_model(name, **CONFIGS[name] | overrides)
+    for setting, value in config.to_dict().items():
+        if "drop" in setting and isinstance(value, float):
+            setattr(config, setting, 0.0)
+    config.initializer_range = config.init_std = 0.2
+    config.classifier_dropout = 0.0
+    head = head or ("MaskedLM" if name in ENCODERS else "Seq2SeqLM" if name in PAIRED else "CausalLM")
+    torch.manual_seed(0)
+    return getattr(transformers, f"AutoModelFor{head}").from_config(config, attn_implementation=attention)
+
+
+def examples(count=7, labels="tokens"):
+    rng, rows = random.Random(0), []
+    for _ in range(count):
+        ids = [rng.randint(5, 99) for _ in range(rng.randint(4, 18))]
+        made = {
+            "tokens": [-100] * (len(ids) // 3 - 1) + ids[len(ids) // 3 - 1 :],
+            "masked": [token if index % 3 == 1 else -100 for index, token in enumerate(ids)],
+            "classes": [rng.randrange(2) for _ in ids],
+            "target": [rng.randint(5, 99) for _ in range(rng.randint(2, 18))],
+        }
+        rows.append({"input_ids": ids, "labels": made[labels]})
+    return Dataset.from_list(rows)
+
+
+def gradients(model):
+    found = torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+    model.zero_grad()
+    return found
+
+
+def one_by_one(model, rows, shifted):
+    """The logits of each example, and the loss and gradients with every trained token weighing the same."""
+    outputs = [model(**{name: torch.tensor([row[name]]) for name in ("input_ids", "labels")}) for row in rows]
+    counts = [sum(label != -100 for label in row["labels"][shifted:]) for row in rows]
+    loss = sum(output.loss * count for output, count in zip(outputs, counts, strict=True)) / sum(counts)
+    loss.backward()
+    return [output.logits[0].detach() for output in outputs], loss.item(), gradients(model)

@@ -1,0 +1,198 @@
+import copy
+import inspect
+import itertools
+import pickle
+
+import pytest
+import torch
+import transformers
+from datasets import Dataset
+from models import DECODERS, ENCODERS, PAIRED, examples, gradients, one_by_one, tiny
+
+import hf_packing as hp
+from hf_packing.training.masks import additive_mask
+
+TWO = Dataset.from_dict({"input_ids": [[41, 42], [51, 52, 53]], "labels": [[41, 42], [51, 52, 53]]})
+CASES = [
+    *[(name, None, "tokens") for name in DECODERS],
+    *[(name, None, "masked") for name in ENCODERS],
+    *[(name, "TokenClassification", "classes") for name in ("bert", "modernbert", "llama")],
+    *[(name, None, "target") for name in PAIRED],
+]
+
+
+@pytest.mark.parametrize(("name", "head", "labels"), CASES)
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("padding", [{}, {"pad_to_length": 96}], ids=["tight", "padded"])
+def test_logits_loss_and_gradients_equal_one_by_one(name, head, labels, attention, padding):
+    model, rows = tiny(name, attention, head), examples(labels=labels)
+    logits, loss, grads = one_by_one(model, rows, shifted=labels == "tokens")
+    limits = {"max_target_length": 40} if name in PAIRED else {}
+    packed = rows.add_column("id", range(len(rows))).pack(40, keep_columns=["id"], **limits)
+    output = model(**hp.PackedCollator(model, **padding)(list(packed)))
+    output.loss.backward()
+    for row, ids in zip(output.logits, packed["id"], strict=True):
+        expected = torch.cat([logits[index] for index in ids])
+        torch.testing.assert_close(row[: len(expected)], expected, atol=1e-4, rtol=1e-4)
+    assert output.loss.item() == pytest.approx(loss, abs=1e-4)
+    torch.testing.assert_close(gradients(model), grads, atol=1e-4, rtol=1e-4)
+    assert hp.verify(model, packed).difference < 1e-4 and model.training
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("use_cache", [True, False])
+@pytest.mark.parametrize("from_config", [True, False])
+def test_one_example_cannot_change_another(attention, use_cache, from_config):
+    model = tiny("llama", attention, use_cache=use_cache)
+    batch = hp.PackedCollator(model.config if from_config else model)(list(TWO.pack(8)))
+    assert "attention_mask" not in batch and batch["labels"].tolist() == [[-100, 42, -100, 52, 53]]
+    before = model(**batch).logits
+    batch["input_ids"][0, 0] = 7
+    after = model(**batch).logits
+    assert torch.equal(before[0, 2:], after[0, 2:]) and not torch.equal(before[0, 1], after[0, 1])
+
+
+@pytest.mark.parametrize("style", [None, "torch", "numpy"])
+def test_every_form_of_a_pack_gives_one_batch(style):
+    packed, collate = TWO.pack(8), hp.PackedCollator(tiny("llama"))
+    padded = {"input_ids": [[0, 41, 42], [51, 52, 53], [0] * 3], "attention_mask": [[0, 1, 1], [1] * 3, [0] * 3]}
+    forms = [packed.remove_columns(name) for name in ("seq_lengths", "position_ids", "labels")]
+    for form in (*forms, TWO, Dataset.from_dict(padded)):
+        batch = collate(list(form.with_format(style)))
+        assert batch["position_ids"].tolist() == [[0, 1, 0, 1, 2]]
+        assert batch["labels"].tolist() == [[-100, 42, -100, 52, 53]]
+    with pytest.raises(hp.IsolationError, match="lost their boundaries"):
+        collate(list(packed.select_columns(["input_ids", "labels"])))
+    with pytest.raises(hp.DataError, match="truncated after packing"):
+        collate([{"input_ids": [1, 2], "seq_lengths": [2, 3]}])
+
+
+def test_padding_extends_every_column():
+    pack = {"input_ids": list(range(5, 18)), "seq_lengths": [6, 7], "weight": [0.5] * 13}
+    batch = hp.PackedCollator(tiny("llama"), pad_to_multiple_of=8, keep_columns=["weight"])([pack])
+    assert {batch[name].shape for name in ("input_ids", "labels", "position_ids", "weight")} == {(1, 16)}
+    assert batch["labels"][0, -4:].tolist() == [17, -100, -100, -100] and batch["weight"].sum() == 6.5
+    with pytest.raises(hp.DataError, match="13 tokens, more than the 8"):
+        hp.PackedCollator(tiny("llama"), pad_to_length=8)([pack])
+
+
+def test_positions_start_where_the_models_do():
+    batch = hp.PackedCollator(transformers.RobertaConfig())([{"input_ids": [5] * 5, "seq_lengths": [3, 2]}])
+    assert batch["position_ids"].tolist() == [[2, 3, 4, 2, 3]]
+
+
+@pytest.mark.parametrize("name", ["llama", "bert"])
+def test_the_batch_for_flash_attention(name, monkeypatch):
+    """transformers' own FlashAttention path runs, with only the CUDA kernel replaced by plain attention."""
+    from transformers import modeling_flash_attention_utils as flash
+
+    def kernel(q, k, v, cu_seqlens_q, cu_seqlens_k, causal):
+        assert cu_seqlens_q.dtype == torch.int32 and torch.equal(cu_seqlens_q, cu_seqlens_k)
+        parts = [[x[a:b].transpose(0, 1) for x in (q, k, v)] for a, b in itertools.pairwise(cu_seqlens_q)]
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return torch.cat([attend(*part, is_causal=causal).transpose(0, 1) for part in parts])
+
+    def options(is_causal, **_):
+        return {"causal": is_causal}
+
+    model, packed = tiny(name), examples().pack(40)
+    expected = model(**hp.PackedCollator(model)(list(packed))).loss
+    model.config._attn_implementation = "flash_attention_2"
+    monkeypatch.setattr(
+        flash, "lazy_import_flash_attention", lambda _: ((None, kernel, None, None, None), (options, None))
+    )
+    monkeypatch.setattr(flash, "_prepare_from_posids", None)
+    monkeypatch.setattr("transformers.integrations.flash_attention.get_target_dtype", lambda *_: None)
+    for padding in ({}, {"pad_to_length": 48}, {"pad_to_multiple_of": 64}):
+        batch = hp.PackedCollator(model, **padding)(list(packed))
+        assert len(batch["input_ids"]) == 1 and "attention_mask" not in batch
+        assert model(**batch).loss.item() == pytest.approx(expected.item(), abs=1e-5)
+    batch = hp.PackedCollator(model)(list(TWO.pack(8)))
+    assert (batch["cu_seq_lens_q"].tolist(), batch["max_length_q"]) == ([0, 2, 5], 3)
+    assert (
+        flash.FlashAttentionKwargs.__annotations__.keys()
+        <= batch.keys() & inspect.signature(flash._flash_attention_forward).parameters.keys()
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        *[(name, {}) for name in ("bloom", "lfm2", "qwen3_5", "mamba2", "deberta-v2", "mobilebert", "longformer")],
+        ("falcon", {"alibi": True}),
+        ("bert", {"architectures": ["BertForSequenceClassification"]}),
+    ],
+)
+def test_models_that_cannot_be_isolated_are_refused(name, settings):
+    with pytest.raises(hp.IsolationError, match="bucket"):
+        hp.PackedCollator(transformers.AutoConfig.for_model(name, **settings))
+
+
+def test_wrapped_models_and_pickling():
+    model = tiny("roberta")
+    collate = pickle.loads(pickle.dumps(hp.PackedCollator(torch.nn.DataParallel(model))))
+    assert collate(list(TWO.pack(8)))["position_ids"].tolist() == [[2, 3, 2, 3, 4]]
+
+
+def test_a_model_for_pairs_stays_an_ordinary_model(tmp_path):
+    model, ids = tiny("t5").eval(), torch.tensor([[5, 6, 7]])
+    before = model.generate(ids, max_new_tokens=4)
+    with pytest.raises(hp.SetupError, match="the encoder-decoder model itself"):
+        hp.PackedCollator(model.config)
+    hp.enable_packed_pairs(model).save_pretrained(tmp_path)
+    for same in (model, copy.deepcopy(model), type(model).from_pretrained(tmp_path)):
+        assert torch.equal(same.generate(ids, max_new_tokens=4), before)
+    with pytest.raises(hp.IsolationError, match="did not go through PackedCollator"):
+        model(**next(iter(examples(labels="target").pack(40, max_target_length=40).with_format("torch").iter(1))))
+
+
+def segments_of(batch):
+    return (batch["position_ids"] == 0).cumsum(1)
+
+
+def one_mask(batch):
+    return additive_mask(segments_of(batch), segments_of(batch), torch.float32, causal=True)
+
+
+def without(batch, *names):
+    return {name: value for name, value in batch.items() if name not in names}
+
+
+BROKEN = {
+    "the cache is on": ("llama", lambda b: without(b, "use_cache")),
+    "2D attention_mask": ("llama", lambda b: b | {"attention_mask": torch.ones_like(b["input_ids"])}),
+    "no position_ids": ("gpt2", lambda b: without(b, "position_ids")),
+    "must restart at 0": (
+        "llama",
+        lambda b: b | {"position_ids": torch.arange(b["input_ids"].shape[1]).expand_as(b["input_ids"])},
+    ),
+    "holds booleans": ("llama", lambda b: b | {"attention_mask": one_mask(b) == 0}),
+    "overrides the model's sliding windows": ("gemma3_text", lambda b: b | {"attention_mask": one_mask(b)}),
+    "must restart at 2": ("roberta", lambda b: b | {"position_ids": b["position_ids"] - 2}),
+    "needs a 4D mask": ("modernbert", lambda b: without(b, "attention_mask")),
+    "first label is not -100": ("llama", lambda b: b | {"labels": b["input_ids"]}),
+    "cut or changed": ("llama", lambda b: b | {"input_ids": b["input_ids"][:, :9]}),
+}
+
+
+@pytest.mark.parametrize("cause", BROKEN)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_verify_names_each_broken_set_up(cause, dtype):
+    name, damage = BROKEN[cause]
+    model, packed = tiny(name, "eager").to(dtype), examples().pack(24 if name == "gpt2" else 40)
+    collate = hp.PackedCollator(model)
+    assert hp.verify(model, packed, collator=collate).examples >= 4
+    with pytest.raises(hp.IsolationError, match=cause):
+        hp.verify(model, packed, collator=lambda rows: damage(collate(rows)))
+
+
+def test_verify_on_other_collators(smol):
+    from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
+
+    packed = examples().to_iterable_dataset().pack(40)
+    theirs = DataCollatorForLanguageModeling(pad_token_id=0, padding_free=True)
+    assert hp.verify(tiny("llama", use_cache=False), packed, collator=theirs).packs == 2
+    with pytest.raises(hp.IsolationError, match="takes no position_ids"):
+        hp.verify(tiny("bloom", "eager"), packed, collator=lambda rows: {"input_ids": theirs(rows)["input_ids"]})
+    with pytest.raises(hp.DataError, match="nothing to verify"):
+        hp.verify(tiny("llama"), examples())
