@@ -5,8 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 from hf_packing.errors import DataError, DataLossWarning, IsolationError, PackingError, RowError, SetupError
 from hf_packing.errors import missing_extra as _missing_extra
+from hf_packing.hub.check import check_tokenizer
+from hf_packing.hub.load import load_packed
+from hf_packing.hub.push import push_to_hub
 from hf_packing.images import resize_batch
 from hf_packing.methods import add_methods as _add_methods
+from hf_packing.on_ray.job import pack_on_ray
 from hf_packing.parallel import load_parallel
 from hf_packing.planning.aspect import AspectRatio
 from hf_packing.planning.plan import Plan, plan_packs
@@ -58,10 +62,14 @@ __all__ = [
     "TextTemplate",
     "__version__",
     "bucket",
+    "check_tokenizer",
     "encode",
+    "load_packed",
     "load_parallel",
     "pack",
+    "pack_on_ray",
     "plan_packs",
+    "push_to_hub",
     "report",
     "resize_batch",
     "unpack",

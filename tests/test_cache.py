@@ -10,9 +10,9 @@ from helpers import examples_of, finish, numbered, on_disk, random_lengths, run_
 
 import hf_packing as hp
 from hf_packing.transforms.cache import Caching
-from hf_packing.transforms.whole import _group
 from hf_packing.transforms.pack import Packer, PackOptions, PlanOptions
 from hf_packing.transforms.sampling import cached_sample
+from hf_packing.transforms.whole import _group
 
 
 @pytest.fixture

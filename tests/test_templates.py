@@ -45,7 +45,7 @@ def test_every_path_gives_the_same_rows(smol):
     assert list(hp.encode(IterableDataset.from_generator(lambda: iter(rows)), template)) == list(expected)
     literal = rows.to_iterable_dataset().map(template.encode).pack(512)
     assert sorted(examples_of(literal)) == sorted(examples_of(expected.pack(512)))
-    with pytest.raises(hp.DataError, match="all 3 rows were dropped.*missing content: 3"):
+    with pytest.raises(hp.DataError, match=r"all 3 rows were dropped.*missing content: 3"):
         expected.select(range(3)).pack(512)
 
 

@@ -85,7 +85,8 @@ class AspectRatio:
     def assign(self, sizes: NDArray[Any], grid: Ints) -> Ints:
         """The bucket size of each image."""
         parts = np.split(sizes, range(_SIZES_AT_A_TIME, len(sizes), _SIZES_AT_A_TIME))
-        return grid[np.concatenate([self._costs(part, grid).argmin(axis=1) for part in parts])]
+        nearest: Ints = np.concatenate([self._costs(part, grid).argmin(axis=1) for part in parts])
+        return grid[nearest]
 
     def _costs(self, sizes: NDArray[Any], grid: Ints) -> NDArray[np.float64]:
         costs = crop(sizes[:, None], grid[None])

@@ -10,25 +10,25 @@ from hf_packing import columns as c
 from hf_packing.errors import SetupError, check_optional_int
 from hf_packing.ledger import Ledger
 from hf_packing.planning.bounds import lower_bound
-from hf_packing.planning.patterns import Histogram, histogram_of
+from hf_packing.planning.patterns import Histogram
 from hf_packing.record import Record, records_in
 from hf_packing.reporting.report import PADDED_BATCH_SIZE, Report
 from hf_packing.stamp import Stamp
 from hf_packing.tables.layout import BOOKKEEPING, Layout, bucket_layout
-from hf_packing.tables.measure import checksum, example_lengths, measure
+from hf_packing.tables.measure import Tally, checksum
 from hf_packing.tables.scan import Limits, find_examples
 from hf_packing.tables.source import Source
-from hf_packing.transforms.internals import row_selection, runners_in
+from hf_packing.transforms.internals import row_selection
 from hf_packing.transforms.sampling import cached_sample
-from hf_packing.transforms.windows import WindowJob
+from hf_packing.transforms.windows import window_job_of
 
 _MEASURED = [c.INPUT_IDS, c.LABELS, c.POSITION_IDS, c.IS_FILLER, c.BUCKET_LENGTH, c.BUCKET_TARGET_LENGTH, *BOOKKEEPING]
 
 
 @overload
-def report(dataset: DatasetDict | IterableDatasetDict, *, max_length: int | None = None) -> dict[str, Report]: ...
+def report(dataset: dict[str, Any], *, max_length: int | None = None) -> dict[str, Report]: ...  # type: ignore[overload-overlap]
 @overload
-def report(dataset: Any, *, max_length: int | None = None) -> Report: ...
+def report(dataset: object, *, max_length: int | None = None) -> Report: ...
 def report(dataset: Any, *, max_length: int | None = None) -> Any:
     """The account of a packed, bucketed or encoded dataset; for a dict of splits, a dict of them.
 
@@ -44,7 +44,7 @@ def report(dataset: Any, *, max_length: int | None = None) -> Any:
         raise SetupError(f"expected a Dataset, an IterableDataset or a dict of them, got {type(dataset).__name__}")
     names = set(dataset.column_names)
     if c.IS_FILLER in names or (names & {c.SEQ_LENGTHS, c.POSITION_IDS} and c.DROP_REASON not in names):
-        return _of_groups(dataset, max_length)
+        return report_from(_tally(dataset), records_in(dataset.info.description), c.IS_FILLER in names, max_length)
     if c.INPUT_IDS not in names:
         raise SetupError(f"report needs packed, bucketed or encoded rows, but the columns are {dataset.column_names}")
     return _of_encoded(dataset)
@@ -54,38 +54,45 @@ def _scan(dataset: Dataset, names: list[str]) -> Any:
     return Source(dataset.data.table.to_batches()).scan(row_selection(dataset), names)
 
 
-def _of_groups(dataset: Dataset, max_length: int | None) -> Report:
-    totals: Counter[str] = Counter()
-    histogram: Counter[int] = Counter()
-    rows_checksum = longest = 0
+def _tally(dataset: Dataset) -> Tally:
+    tally = Tally()
     for batch, _, _ in _scan(dataset, _MEASURED):
-        totals.update(measure(batch))
-        lengths, offsets = example_lengths(batch)
-        histogram.update(histogram_of(lengths))
-        longest = max(longest, int(np.diff(np.append(0, np.cumsum(lengths))[offsets]).max()))
-        rows_checksum += checksum(batch)
-    records = records_in(dataset.info.description)
-    record = records[0] if len(records) == 1 and records[0].checksum == rows_checksum else None
+        tally.merge(Tally.of(batch))
+    return tally
+
+
+def rows_checksum(dataset: Dataset) -> int | None:
+    """None for rows that are neither packs nor batches."""
+    if not set(dataset.column_names) & {c.SEQ_LENGTHS, c.POSITION_IDS, c.IS_FILLER}:
+        return None
+    return sum(checksum(batch) for batch, _, _ in _scan(dataset, _MEASURED))
+
+
+def report_from(tally: Tally, records: list[Record], bucketed: bool, max_length: int | None = None) -> Report:
+    totals, histogram, longest = tally.totals, tally.histogram, tally.longest_row
+    record = records[0] if len(records) == 1 and records[0].checksum == totals["checksum"] else None
     # Options stay true of the rows that are left, as long as all came from the same ones.
     options = {
         k: v for k, v in (records[0].options if records else {}).items() if all(r.options.get(k) == v for r in records)
     }
     notes = [] if record else [_CHANGED if records else _NO_RECORD]
-    if c.IS_FILLER in dataset.column_names:
-        return Report(**_batch_figures(totals, record), **_losses(record and record.ledger), notes=notes)
+    if bucketed:
+        return Report(**_batch_figures(totals, record), **_losses(record.ledger if record else None), notes=notes)
 
     if max_length is not None and max_length < longest:
         raise SetupError(f"max_length={max_length}, but a pack has {longest} tokens")
     limit = max_length or (options.get("max_length") if longest <= (options.get("max_length") or 0) else None)
     figures = _pack_figures(totals, limit, options.get("max_target_length"))
-    if record and limit == options["max_length"]:
+    if record and limit == options.get("max_length") and "lower_bound" in record.facts:
         figures["lower_bound"] = record.facts["lower_bound"]
-        notes += [record.facts["note"]] if record.facts["note"] else []
+        notes += [record.facts["note"]] if record.facts.get("note") else []
     elif limit:
         figures["lower_bound"] = lower_bound(histogram, limit, options.get("max_examples"))
     else:
         notes.append("Pass max_length to hp.report for the fill and the bound.")
-    return Report(**figures, **_losses(record and record.ledger), padded_fill=_padded_fill(histogram), notes=notes)
+    return Report(
+        **figures, **_losses(record.ledger if record else None), padded_fill=_padded_fill(histogram), notes=notes
+    )
 
 
 _CHANGED = "The rows have changed since they were made, so what was dropped then is not shown."
@@ -106,12 +113,12 @@ def _of_encoded(dataset: Dataset) -> Report:
 
 
 def _of_stream(stream: IterableDataset) -> Report:
-    jobs = [runner for runner in runners_in(stream) if isinstance(runner, WindowJob)]
-    if len(jobs) != 1:
+    job = window_job_of(stream)
+    if job is None:
         raise SetupError(
             "report needs a stream from one call of pack or bucket; where several are joined, report on each"
         )
-    books, options = jobs[0].progress(), jobs[0].options
+    books, options = job.progress(), job.options
     notes = ["Counts cover this process's latest pass. It cannot see DataLoader workers, other ranks or later steps."]
     if not books.ended:
         notes.append("The pass has not ended: rows and drops include those that wait in the buffer.")

@@ -92,7 +92,7 @@ class Report:
         for reason, count in sorted(self.dropped.items(), key=lambda item: -item[1]):
             rows = (self.dropped_rows or {}).get(reason, [])
             listed = ", ".join([*map(str, rows), *["..."] * (count > len(rows))])
-            lines.append(("", f"{count:,} {reason} (row{'s' * (count > 1)} {listed})"))
+            lines.append(("", f"{count:,} {reason}" + (f" (row{'s' * (count > 1)} {listed})" if rows else "")))
         if self.truncated_tokens:
             lines.append(("truncated", f"{self.truncated_tokens:,} tokens"))
         return lines

@@ -1,17 +1,39 @@
 """Figures that can be read off packed or bucketed rows themselves. They add up over tables."""
 
 from collections import Counter
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 
 from hf_packing import columns as c
 from hf_packing.planning.arrays import Ints, group_sums, offsets_of
+from hf_packing.planning.patterns import histogram_of
 from hf_packing.tables.lists import Lists, is_list, to_numpy
 
 
 def measure(batch: pa.RecordBatch) -> Counter[str]:
-    return _measure_batches(batch) if c.IS_FILLER in batch.schema.names else _measure_packs(batch)
+    totals = _measure_batches(batch) if c.IS_FILLER in batch.schema.names else _measure_packs(batch)
+    totals["checksum"] = checksum(batch)
+    return totals
+
+
+@dataclass
+class Tally:
+    totals: Counter[str] = field(default_factory=Counter)
+    #: How many examples have each length.
+    histogram: Counter[int] = field(default_factory=Counter)
+    longest_row: int = 0
+
+    @classmethod
+    def of(cls, batch: pa.RecordBatch) -> "Tally":
+        lengths, offsets = example_lengths(batch)
+        return cls(measure(batch), Counter(histogram_of(lengths)), int(group_sums(lengths, offsets).max(initial=0)))
+
+    def merge(self, other: "Tally") -> None:
+        self.totals.update(other.totals)
+        self.histogram.update(other.histogram)
+        self.longest_row = max(self.longest_row, other.longest_row)
 
 
 def example_lengths(batch: pa.RecordBatch) -> tuple[Ints, Ints]:

@@ -1,6 +1,7 @@
 """``Template``: the contract between a way of encoding rows and ``datasets``."""
 
 import hashlib
+import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
@@ -185,7 +186,7 @@ class Template:
 
     @cached_property
     def _stamp(self) -> str:
-        recipe = hashlib.sha256(repr(self._recipe()).encode()).hexdigest()[:8]
+        recipe = hashlib.sha256(json.dumps(self._recipe(), default=str).encode()).hexdigest()[:8]
         known = hasattr(self.tokenizer, "get_vocab")
         tokenizer = (tokenizer_hash(self.tokenizer), tokenizer_name(self.tokenizer)) if known else ("", "")
         return str(Stamp(self._kind, type(self).__name__, recipe, *tokenizer))

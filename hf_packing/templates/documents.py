@@ -28,7 +28,7 @@ class _DocumentTemplate(RenderedTemplate):
         before = self._before if ids[: len(self._before)].tolist() != self._before else []
         after = self._after if ids[-len(self._after) :].tolist() != self._after else []
         first_labels = before if rendering.rest_trained else [c.IGNORE] * len(before)
-        parts = {c.INPUT_IDS: [before, ids, after], c.LABELS: [first_labels, labels, after]}
+        parts: dict[str, Any] = {c.INPUT_IDS: [before, ids, after], c.LABELS: [first_labels, labels, after]}
         return Example({name: np.concatenate(part, dtype=np.int32, casting="unsafe") for name, part in parts.items()})
 
 

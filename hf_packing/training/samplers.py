@@ -132,7 +132,7 @@ class BucketSampler(_EpochSampler):
         rank: int = 0,
         seed: int = 0,
     ) -> None:
-        self._limits = BatchLimits(batch_size, max_tokens, num_buckets or (by and by.num_buckets))
+        self._limits = BatchLimits(batch_size, max_tokens, num_buckets or (by.num_buckets if by else None))
         self._drop_last = drop_last
         given = np.asarray(lengths)
         is_pairs = given.ndim == 2 and given.shape[1] == 2

@@ -73,7 +73,8 @@ def verify(
             "examples see each other" if influence > _FLOAT32_TOLERANCE else "examples come out differently in a pack"
         )
         raise IsolationError(
-            f"{fault}: outputs differ by {difference:.2g} (tolerance {limit:.2g}). Likely cause: {_cause(model, batch, places)}"
+            f"{fault}: outputs differ by {difference:.2g} (tolerance {limit:.2g}). "
+            f"Likely cause: {_cause(model, batch, places)}"
         )
     _check_first_labels(model, batch, places)
     return Verification(len(packs), len(_flat(packs)), difference, limit)
@@ -151,7 +152,8 @@ def _cause(model: Any, batch: Mapping[str, Any], places: list[list[slice]]) -> s
         architecture = architecture_of(model)
     except IsolationError as error:
         return str(error)
-    mask, positions = batch.get(c.ATTENTION_MASK), batch.get(c.POSITION_IDS)
+    mask: Any = batch.get(c.ATTENTION_MASK)
+    positions = batch.get(c.POSITION_IDS)
     dimensions = getattr(mask, "ndim", None)
     if architecture.encoder_decoder:
         return "packed pairs need PackedCollator(model), which gives each pair its own masks and decoder inputs"

@@ -136,7 +136,8 @@ class Bucketer(Grouper):
         return self._with_keys(super().find_again(carried), carried)
 
     def plan(self, examples: Examples, seed: Seed, record: Record) -> Groups:
-        sides, buckets = self._sides(examples), self._keys(examples) if self.keys.kind == CATEGORY else None
+        sides = self._sides(examples)
+        buckets: NDArray[Any] | None = self._keys(examples) if self.keys.kind == CATEGORY else None
         if isinstance(self.keys.by, AspectRatio):
             buckets = self.keys.by.assign(self._keys(examples), self._fit(examples))
         elif self.limits.num_buckets:

@@ -42,7 +42,7 @@ def encode(
 
     def on_dataset(rows: Dataset, cache: Caching) -> Dataset:
         def make() -> Output:
-            encoder = _encoder(template, rows.features, _kept(rows.features, keep), rows.with_format(None))
+            encoder = make_encoder(template, rows.features, kept_features(rows.features, keep), rows.with_format(None))
             return Output(encoder.features, _tables(rows, encoder, cache))
 
         return cached(rows, "encode", {"template": template, "keep_columns": keep}, cache, make)
@@ -50,7 +50,7 @@ def encode(
     def on_stream(rows: IterableDataset) -> IterableDataset:
         def job() -> ChunkJob:
             known = rows.features or (stream_sample(rows, SAMPLE_ROWS, needs_tokens=False).features if keep else None)
-            encoder = _encoder(template, rows.features, _kept(known, keep), _first_rows(rows))
+            encoder = make_encoder(template, rows.features, kept_features(known, keep), _first_rows(rows))
             return ChunkJob(encoder.features, {"transform": "encode"}, encoder, num_proc)
 
         return stream_with_job(rows, job)
@@ -58,13 +58,15 @@ def encode(
     return dispatch(dataset, on_dataset, on_stream, {**caching, "num_proc": num_proc})
 
 
-def _kept(features: Features | None, keep: list[str]) -> Features:
+def kept_features(features: Features | None, keep: Iterable[str]) -> Features:
     if missing := [name for name in keep if name not in (features or ())]:
         raise SetupError(f"keep_columns names {missing}, but the columns are {list(features or ())}")
     return Features({name: features[name] for name in keep if features})
 
 
-def _encoder(template: Any, source: Features | None, kept: Features, first_rows: Iterable[dict[str, Any]]) -> Encoder:
+def make_encoder(
+    template: Any, source: Features | None, kept: Features, first_rows: Iterable[dict[str, Any]]
+) -> Encoder:
     if not isinstance(template, Template):
         return Encoder(FunctionCoder(template, first_rows), source, kept)
     encoder = Encoder(template, source, kept)

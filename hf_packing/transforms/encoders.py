@@ -40,7 +40,7 @@ class Encoder:
             raw, schema = chunk.select(list(self.coder._columns(chunk.column_names).values())), chunk.schema
         rows = as_rows(raw, self.source) if schema else [plain(dict(row)) for row in raw]
         table = self.coder._encode_table(rows, schema, range(first_row, first_row + len(chunk)))
-        kept = as_batch(chunk, self.kept, self.kept) if self.kept else None
+        kept = as_batch(chunk, self.kept, self.kept)
         for name in self.kept:
             table = table.append_column(name, kept[name] if name in kept.schema.names else pa.nulls(len(table)))
         return table
@@ -51,7 +51,7 @@ class FunctionCoder:
 
     def __init__(self, function: RowFunction, first_rows: Iterable[dict[str, Any]]) -> None:
         self.function = function
-        first = next((output for output, _ in map(self._run, first_rows) if output), {c.INPUT_IDS: []})
+        first: dict[str, Any] = next((output for output, _ in map(self._run, first_rows) if output), {c.INPUT_IDS: []})
         types = {name: pa.array([value]).type for name, value in first.items()}
         for name, kind in types.items():
             if name in ALWAYS_PER_TOKEN and is_list(kind) and not pa.types.is_floating(kind.value_type):

@@ -66,7 +66,7 @@ class Stage(_BaseExamplesIterable):  # type: ignore[misc]
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         _mend_load_state_dict()  # a spawned worker has not been through `with_stage`
-        vars(self).update(attributes)
+        self.__dict__.update(attributes)
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
         yield from enumerate(self.runner.rows(self, self._state_dict or self._init_state_dict()))
@@ -115,7 +115,7 @@ class Stage(_BaseExamplesIterable):  # type: ignore[misc]
 
     def _with(self, **changes: Any) -> "Stage":
         stage = copy(self)
-        vars(stage).update(changes, _state_dict=None)
+        stage.__dict__.update(changes, _state_dict=None)
         return stage
 
 

@@ -22,7 +22,7 @@ Chunk = Any
 
 class Reader:
     def __init__(self, node: Node, position: str | None = None) -> None:
-        saved = json.loads(position) if position else {"state": None, "skip": 0, "row": 0}
+        saved: dict[str, Any] = json.loads(position) if position else {"state": None, "skip": 0, "row": 0}
         # A shuffle buffer is not in its own state, but it fills the same way when the stream is read from its start.
         self._replays = forgets_rows(node)
         if self._replays and saved["row"]:
@@ -37,7 +37,7 @@ class Reader:
         self._rest: pa.Table | None = None
         self._to_skip = saved["skip"]
         self._saved = position
-        self.row = saved["row"]
+        self.row: int = saved["row"]
 
     def read(self, count: int) -> Chunk:
         """``count`` rows, or fewer where the stream ends."""

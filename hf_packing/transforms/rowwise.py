@@ -42,7 +42,7 @@ class ChunkJob(Job):
                     return
 
         with (
-            closing(Reader(stage.ex_iterable, checkpoint and checkpoint["position"])) as reader,
+            closing(Reader(stage.ex_iterable, checkpoint["position"] if checkpoint else None)) as reader,
             closing(ordered_map(self.convert, chunks(reader), self.num_proc)) as tables,
         ):
             for table in tables:

@@ -29,7 +29,7 @@ def cached_sample(dataset: Dataset, needs_tokens: bool = True) -> Sample:
     batch = one_batch(dataset.features.arrow_schema.empty_table())
     for table in dataset.with_format("arrow").iter(SAMPLE_ROWS):
         batch = one_batch(table)
-        if not needs_tokens or c.INPUT_IDS not in dataset.features or _has_tokens(batch):
+        if not needs_tokens or c.INPUT_IDS not in dataset.features or has_tokens(batch):
             break
     return Sample(batch, dataset.features)
 
@@ -40,7 +40,7 @@ def stream_sample(stream: IterableDataset, rows: int, needs_tokens: bool = True)
     searching = needs_tokens and (declared is None or c.INPUT_IDS in declared)
     with closing(Reader(source_of(stream))) as reader:
         chunk = reader.read(rows)
-        while searching and reader.row < MAX_LEADING_FAILURES and not _has_tokens(as_batch(chunk, [c.INPUT_IDS])):
+        while searching and reader.row < MAX_LEADING_FAILURES and not has_tokens(as_batch(chunk, [c.INPUT_IDS])):
             if not len(more := reader.read(max(rows, SAMPLE_ROWS))):
                 break
             chunk = more
@@ -67,7 +67,7 @@ def stream_with_job(stream: IterableDataset, make_job: Callable[[], Job]) -> Ite
     return with_stage(stream, job, with_record(stream.info.description, None))
 
 
-def _has_tokens(batch: pa.RecordBatch) -> bool:
+def has_tokens(batch: pa.RecordBatch) -> bool:
     if c.INPUT_IDS not in batch.schema.names or pa.types.is_null(batch[c.INPUT_IDS].type):
         return False
     return not is_list(batch[c.INPUT_IDS].type) or bool(Lists.of(batch[c.INPUT_IDS]).lengths.any())

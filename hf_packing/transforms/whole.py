@@ -11,7 +11,8 @@ import pyarrow as pa
 from datasets import Dataset
 from datasets.utils import tqdm
 
-from hf_packing.planning.arrays import blocks
+from hf_packing.ledger import Ledger
+from hf_packing.planning.arrays import Ints, blocks
 from hf_packing.record import Record, records_in
 from hf_packing.tables.examples import Examples, Groups
 from hf_packing.tables.source import BLOCK_TOKENS, Source
@@ -35,22 +36,25 @@ def grouped_dataset(
 
 def _group(dataset: Dataset, grouper: Grouper, options: dict[str, Any], caching: Caching) -> Output:
     source, selection, record = Source(dataset.data.table.to_batches()), row_selection(dataset), Record(options)
-    parts, orders = [], []
-    for batch, rows, numbers in source.scan(selection, grouper.layout.inputs):
-        found = grouper.find(batch, numbers, record.ledger)
-        parts.append(replace(found, rows=rows[found.rows]))
-        if selection is not None:
-            orders.append(numbers[found.rows])
-    examples = Examples.concat(parts or [grouper.no_examples])
-    del parts
-    numbers = np.arange(source.first_rows[-1])
-    if selection is not None and orders:
-        examples = examples[np.argsort(np.concatenate(orders), kind="stable")]
+    examples, numbers = find_all(source, selection, grouper, record.ledger), np.arange(source.first_rows[-1])
+    if selection is not None:
         numbers[selection] = np.arange(len(selection))
     groups = grouper.finish(grouper.plan(examples, options["seed"], record), numbers, record, 0)
     if record.ledger.rows and not len(groups):
         raise record.ledger.nothing_left()
     return Output(grouper.features, _tables(source, grouper, groups, caching, options["transform"]), record)
+
+
+def find_all(source: Source, selection: Ints | None, grouper: Grouper, ledger: Ledger) -> Examples:
+    """The examples of the selected rows, in the selection's order."""
+    parts, orders = [], []
+    for batch, rows, numbers in source.scan(selection, grouper.layout.inputs):
+        found = grouper.find(batch, numbers, ledger)
+        parts.append(replace(found, rows=rows[found.rows]))
+        if selection is not None:
+            orders.append(numbers[found.rows])
+    examples = Examples.concat(parts or [grouper.no_examples])
+    return examples[np.argsort(np.concatenate(orders), kind="stable")] if orders else examples
 
 
 def _tables(source: Source, grouper: Grouper, groups: Groups, caching: Caching, name: str) -> Iterator[pa.Table]:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from datasets import IterableDataset
 
 from hf_packing.planning.arrays import Ints
 from hf_packing.record import Record
@@ -21,7 +22,7 @@ from hf_packing.tables.lists import from_text, one_batch, to_text
 from hf_packing.tables.measure import measure
 from hf_packing.tables.source import Source
 from hf_packing.transforms.grouper import Grouper
-from hf_packing.transforms.internals import Stage
+from hf_packing.transforms.internals import Stage, runners_in
 from hf_packing.transforms.reader import Reader, as_batch
 from hf_packing.transforms.resumable import Checkpoint, Job, Steps
 from hf_packing.transforms.sampling import MAX_LEADING_FAILURES
@@ -60,7 +61,7 @@ class WindowJob(Job):
         if checkpoint is not None:
             books, carry = Books.from_json(checkpoint["books"]), one_batch(from_text(checkpoint["carry"]))
             yield from_text(checkpoint["ready"]), checkpoint
-        with closing(Reader(stage.ex_iterable, checkpoint and checkpoint["position"])) as reader:
+        with closing(Reader(stage.ex_iterable, checkpoint["position"] if checkpoint else None)) as reader:
             while not books.ended:
                 size = self.options["buffer_size"]
                 wanted = max(size - len(books.waits), (size + 1) // 2)
@@ -94,6 +95,7 @@ class WindowJob(Job):
         ready = grouper.build(source, grouper.finish(groups[~held], numbers, books.record, emitted))
         waiting = groups[held].examples
         books.numbers, books.waits = numbers[waiting.rows].tolist(), (waits[waiting.rows] + 1).tolist()
+        books.record.facts.pop("lower_bound", None)  # it holds for this window alone
         books.windows += 1
         return ready, example_table(source, grouper.layout, waiting)
 
@@ -124,3 +126,9 @@ class WindowJob(Job):
         books.totals.subtract(measure(one_batch(unsent)))
         books.ended = books.ended and not len(unsent)
         return books
+
+
+def window_job_of(stream: IterableDataset) -> WindowJob | None:
+    """The one ``pack`` or ``bucket`` that the stream's rows come from."""
+    jobs = runners_in(stream)
+    return jobs[0] if len(jobs) == 1 and isinstance(jobs[0], WindowJob) else None

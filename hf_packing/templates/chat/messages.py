@@ -120,7 +120,9 @@ def _is_parts(content: Any) -> bool:
 
 def _join_parts(message: Message) -> list[Any]:
     """Turn a list of parts into content and reasoning. Returns the tool calls among them."""
-    texts, reasoning, calls = [], [], []
+    texts: list[str] = []
+    reasoning: list[str] = []
+    calls = []
     for part in message["content"]:
         part = {"type": "text", "text": part} if isinstance(part, str) else part
         kind = part.get("type") or "text"

@@ -79,14 +79,14 @@ class ChatTemplate(RenderedTemplate):
             raise SetupError('markers="text" needs a tokenizer with a `tokenizers` backend')
         if reserved := self.chat_template_kwargs.keys() & _RESERVED_OPTIONS:
             raise SetupError(f"chat_template_kwargs cannot set {sorted(reserved)}")
-        self._sources = [self._find_source(chat_template, tokenizer, tools) for tools in (None, [])]
+        self._sources = [self._find_source(chat_template, tokenizer, with_tools) for with_tools in (False, True)]
         self._check_template()
 
-    def _find_source(self, given: str | None, holder: Any, tools: list[Any] | None) -> str:
+    def _find_source(self, given: str | None, holder: Any, with_tools: bool) -> str:
         # A processor keeps the template beside its tokenizer.
         on_processor = getattr(holder, "chat_template", None) if holder is not self.tokenizer else None
         try:
-            source: str = self.tokenizer.get_chat_template(given or on_processor, tools)
+            source: str = self.tokenizer.get_chat_template(given or on_processor, [] if with_tools else None)
         except ValueError as error:
             raise SetupError(
                 "the tokenizer has no chat template, or no default one: pass chat_template=, "

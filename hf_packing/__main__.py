@@ -1,0 +1,4 @@
+from hf_packing.cli.app import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""What packing the same examples at several lengths would give."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from datasets import Dataset
+
+from hf_packing import columns as c
+from hf_packing.errors import MAX_PACK_TOKENS, SetupError
+from hf_packing.ledger import Ledger
+from hf_packing.planning.arrays import Ints, group_sums
+from hf_packing.planning.plan import PlanOptions, make_plan
+from hf_packing.tables.examples import Examples
+from hf_packing.tables.layout import stamped_kinds
+from hf_packing.tables.source import Source
+from hf_packing.transforms.internals import row_selection
+from hf_packing.transforms.pack import Packer, PackOptions
+from hf_packing.transforms.sampling import cached_sample
+from hf_packing.transforms.whole import find_all
+
+
+@dataclass
+class Candidate:
+    max_length: int
+    dropped: int
+    dropped_tokens: int
+    packs: int
+    fill: float
+    #: The tokens in each pack.
+    loads: Ints
+
+
+def examples_of(dataset: Dataset) -> Examples:
+    """The examples in encoded or packed rows."""
+    if c.IS_FILLER in dataset.column_names:
+        raise SetupError("these rows are batches, which cannot be packed")
+    sample = cached_sample(dataset)
+    target_limit = MAX_PACK_TOKENS if "pairs" in stamped_kinds(sample.batch) else None
+    packer = Packer(sample, PackOptions(PlanOptions(MAX_PACK_TOKENS, max_target_length=target_limit)))
+    return find_all(Source(dataset.data.table.to_batches()), row_selection(dataset), packer, Ledger())
+
+
+def usual_lengths(examples: Examples, current: int | None) -> list[int]:
+    """Powers of two, from around the median length to one past the longest, and the length packed at."""
+    low, high = (max(4, (int(n) - 1).bit_length()) for n in (np.median(examples.lengths), examples.lengths.max()))
+    powers = [2**power for power in range(low, min(high + 1, 24) + 1)][:8]
+    return sorted({*powers, current or powers[0]})
+
+
+def candidate(examples: Examples, max_length: int) -> Candidate:
+    """Pairs get the same limit on both sides."""
+    targets = examples.target_lengths
+    fits = (examples.lengths if targets is None else np.maximum(examples.lengths, targets)) <= max_length
+    kept = examples[fits]
+    options = PlanOptions(max_length, max_target_length=None if targets is None else max_length)
+    plan = make_plan(kept.lengths, kept.target_lengths, options, 0)
+    loads = group_sums(kept.lengths[plan.indices], plan.offsets)
+    fill = float(loads.sum() / max(1, len(plan) * max_length))
+    return Candidate(max_length, int((~fits).sum()), int(examples.sizes[~fits].sum()), len(plan), fill, loads)
+
+
+def as_table(examples: Examples, candidates: list[Candidate]) -> str:
+    shortest, median, most, longest = np.percentile(examples.lengths, [0, 50, 99, 100], method="lower")
+    lines = [
+        f"lengths   shortest {shortest:,}, median {median:,}, 99th percentile {most:,}, longest {longest:,}",
+        "",
+        f"{'max length':>10}{'rows dropped':>20}{'tokens dropped':>16}{'packs':>12}{'fill':>9}",
+    ]
+    for item in candidates:
+        dropped = f"{item.dropped:,} ({item.dropped / len(examples):.1%})"
+        share = item.dropped_tokens / examples.sizes.sum()
+        lines.append(f"{item.max_length:>10,}{dropped:>20}{share:>16.1%}{item.packs:>12,}{item.fill:>9.2%}")
+    return "\n".join(lines)

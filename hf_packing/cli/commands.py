@@ -1,0 +1,231 @@
+"""``pack``, ``inspect`` and ``preview``. Results go to standard output, and everything else to standard error."""
+
+import json
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated, Any
+
+import typer
+from datasets import Dataset, DatasetDict
+from rich.console import Console
+from typer import Option
+
+from hf_packing import columns as c
+from hf_packing.cli import candidates
+from hf_packing.cli.choice import Choice, announcement, column_names
+from hf_packing.cli.inputs import Input
+from hf_packing.cli.outputs import FORMATS, write_splits
+from hf_packing.cli.plot import save_plot
+from hf_packing.cli.preview import LEGEND, show_row
+from hf_packing.errors import DataError, SetupError, check_choice, printable
+from hf_packing.hub.check import check_stamps, stamps_of
+from hf_packing.hub.folders import new_folder
+from hf_packing.hub.load import load_packed
+from hf_packing.hub.push import push_to_hub
+from hf_packing.on_ray.job import pack_on_ray
+from hf_packing.planning.plan import STRATEGIES, PlanOptions
+from hf_packing.reporting.collect import report
+from hf_packing.reporting.report import Report
+from hf_packing.templates.base import Template
+from hf_packing.templates.seq2seq import Seq2SeqTemplate
+from hf_packing.templates.tokenizer import load_tokenizer
+from hf_packing.transforms.encode import encode
+from hf_packing.transforms.pack import PackOptions
+from hf_packing.transforms.pack import pack as pack_rows
+from hf_packing.transforms.spill import spill
+
+NumProc = Annotated[int | None, Option(min=1, help="Processes that encode.")]
+AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+def pack(
+    source: Input,
+    choice: Choice,
+    max_length: Annotated[int, Option(help="The most tokens in a pack.")],
+    output: Annotated[Path | None, Option(help="The folder to write.")] = None,
+    output_format: Annotated[str | None, Option("--format", help="saved (for load_from_disk) or parquet.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier output.")] = False,
+    repo: Annotated[
+        str | None, Option("--push-to-hub", metavar="REPO", help="Push, with a card and a manifest.")
+    ] = None,
+    private: Annotated[bool, Option("--private", help="Make a new repository private.")] = False,
+    strategy: Annotated[str, Option(help=f"One of {', '.join(STRATEGIES)}.")] = "tight",
+    overflow: Annotated[str, Option(help=f"For a row that is too long: {', '.join(c.OVERFLOW_POLICIES)}.")] = "drop",
+    seed: Annotated[int, Option(help="Decides which examples share a pack.")] = 0,
+    max_examples: Annotated[int | None, Option(help="The most examples in a pack.")] = None,
+    multiple_of: Annotated[int, Option(help="Make the number of packs divisible by this.")] = 1,
+    max_target_length: Annotated[int | None, Option(help="For pairs; by default --max-length.")] = None,
+    keep_column: Annotated[list[str] | None, Option(help="A column to keep for each example. May be repeated.")] = None,
+    num_proc: NumProc = None,
+    engine: Annotated[str, Option(help="local, or ray for Parquet and JSON files.")] = "local",
+    ray_address: Annotated[
+        str | None, Option(help="The Ray cluster to join; by default a local one is started.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Encode and pack INPUT, and print the report."""
+    PackOptions(
+        PlanOptions(max_length, strategy, max_examples, max_target_length), overflow, seed, multiple_of=multiple_of
+    )
+    check_choice("--engine", engine, ("local", "ray"))
+    on_ray = engine == "ray"
+    kind = output_format or ("parquet" if on_ray or (output and output.suffix == ".parquet") else "saved")
+    check_choice("--format", kind, ("parquet",) if on_ray else FORMATS)
+    if output is None and (repo is None or on_ray):
+        raise SetupError("pass --output" + ("" if on_ray else ", --push-to-hub, or both"))
+    if ray_address and not on_ray:
+        raise SetupError("--ray-address needs --engine ray")
+    if output is not None and any(
+        path.resolve().is_relative_to(output.resolve()) for path in [Path(source.place), *source.files()]
+    ):
+        raise SetupError(f"the output {output} would replace the input")
+
+    with ExitStack() as scratch:
+        with ExitStack() as writing:
+            folder = writing.enter_context(new_folder(output, overwrite)) if output and not on_ray else None
+            # A pair is cut in its template, which keeps its EOS.
+            cuts = {
+                "max_source_length": max_length,
+                "max_target_length": max_target_length or max_length,
+                "overflow": overflow,
+            }
+            splits, template = _open(
+                replace(source, streaming=source.streaming or on_ray), choice, cuts if overflow == "truncate" else {}
+            )
+            options: dict[str, Any] = {
+                "strategy": strategy,
+                "overflow": overflow,
+                "seed": seed,
+                "max_examples": max_examples,
+                "multiple_of": multiple_of,
+                "max_target_length": max_target_length
+                or (max_length if isinstance(template, Seq2SeqTemplate) else None),
+                "keep_columns": keep_column or (),
+            }
+            if output is not None and on_ray:
+                if len(splits) > 1 or source.split:
+                    raise SetupError("--engine ray packs one set of files: name them with a pattern, not by split")
+                files = source.files() or source.place
+                reports = {
+                    "train": pack_on_ray(
+                        files, template, max_length, output, address=ray_address, overwrite=overwrite, **options
+                    )
+                }
+                packed = load_packed(output) if repo else {}
+            else:
+                work = Path(
+                    scratch.enter_context(
+                        TemporaryDirectory(prefix=".hf-packing-", dir=folder and folder.parent.parent)
+                    )
+                )
+                packed = {
+                    split: _settled(
+                        pack_rows(_encoded(rows, template, num_proc, keep_column), max_length, **options), work / str(n)
+                    )
+                    for n, (split, rows) in enumerate(splits.items())
+                }
+                reports = {split: report(dataset) for split, dataset in packed.items()}
+            if folder is not None:
+                write_splits(packed, folder, kind)
+        _print_reports(reports, as_json)
+        if repo is not None:
+            commit = push_to_hub(
+                DatasetDict(packed), repo, private=private or None, tokenizer=None if template else choice.tokenizer
+            )
+            typer.echo(f"Pushed to {printable(commit.repo_url.repo_id)}.", err=True)
+
+
+def inspect(
+    source: Input,
+    choice: Choice,
+    max_length: Annotated[list[str] | None, Option(help="Lengths to compare, repeated or with commas.")] = None,
+    plot: Annotated[Path | None, Option(help="Write a picture of the lengths and the packs to this file.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier picture.")] = False,
+    num_proc: NumProc = None,
+    as_json: AsJson = False,
+) -> None:
+    """Report on raw or packed INPUT, and compare what packing it at several lengths would give."""
+    words = [word.strip() for given in max_length or () for word in given.split(",")]
+    if not all(word.isdecimal() for word in words):
+        raise SetupError(f"--max-length takes whole numbers, got {','.join(words)!r}")
+    lengths = sorted({PlanOptions(int(word)).max_length for word in words})
+    if plot is not None and plot.exists() and not overwrite:
+        raise SetupError(f"{plot} exists: choose another name, or pass --overwrite")
+    splits, template = _open(source, choice, {})
+    with TemporaryDirectory(prefix="hf-packing-") as work:
+        rows = _settled(_encoded(_main_split(splits), template, num_proc, None), Path(work, "rows"))
+        account, examples = report(rows), candidates.examples_of(rows)
+    if not len(examples):
+        raise DataError(f"there is no usable row; dropped: {account.dropped}")
+    compared = [
+        candidates.candidate(examples, n) for n in lengths or candidates.usual_lengths(examples, account.max_length)
+    ]
+    if as_json:
+        figures = [{name: value for name, value in vars(item).items() if name != "loads"} for item in compared]
+        typer.echo(json.dumps({"report": account.to_dict(), "candidates": figures}, indent=2))
+    else:
+        typer.echo(f"{account}\n{candidates.as_table(examples, compared)}")
+    if plot is not None:
+        save_plot(examples.lengths, compared, plot)
+
+
+def preview(
+    source: Input,
+    choice: Choice,
+    rows: Annotated[int, Option(min=1, help="How many rows to show.")] = 3,
+    start: Annotated[int, Option(min=0, help="The first row to show, from 0.")] = 0,
+) -> None:
+    """Show rows of INPUT as the model will see them, with the trained tokens marked."""
+    if choice.tokenizer is None:
+        raise SetupError("pass --tokenizer")
+    splits, template = _open(source, choice, {})
+    dataset = _main_split(splits)
+    tokenizer = template.tokenizer if template else load_tokenizer(choice.tokenizer)
+    check_stamps([] if template else stamps_of(dataset), tokenizer)
+    stream = dataset.to_iterable_dataset() if isinstance(dataset, Dataset) and len(dataset) else dataset
+    chosen = (
+        list(_encoded(stream.skip(start).take(rows), template, None, None))
+        if stream is not dataset or source.streaming
+        else []
+    )
+    if not chosen:
+        raise SetupError(f"there is no row {start}")
+    console = Console(highlight=False, markup=False, emoji=False)
+    console.print(LEGEND)
+    for number, row in enumerate(chosen, start):
+        show_row(console, number, row, tokenizer, isinstance(template, Seq2SeqTemplate) or c.TARGET_SEQ_LENGTHS in row)
+
+
+def _open(source: Input, choice: Choice, pair_limits: dict[str, Any]) -> tuple[dict[str, Any], Template | None]:
+    splits = source.open(choice.is_header)
+    names = column_names(next(iter(splits.values())))
+    template = choice.build(names, pair_limits)
+    typer.echo(printable(announcement(template, names)), err=True)
+    return splits, template
+
+
+def _main_split(splits: dict[str, Any]) -> Any:
+    name = "train" if "train" in splits else next(iter(splits))
+    if len(splits) > 1:
+        typer.echo(f"Showing the split {name!r}; choose among {list(splits)} with --split.", err=True)
+    return splits[name]
+
+
+def _encoded(rows: Any, template: Template | None, num_proc: int | None, keep: list[str] | None) -> Any:
+    return rows if template is None else encode(rows, template, num_proc=num_proc, keep_columns=keep or ())
+
+
+def _settled(rows: Any, path: Path) -> Dataset:
+    return rows if isinstance(rows, Dataset) else spill(rows, path)
+
+
+def _print_reports(reports: dict[str, Report], as_json: bool) -> None:
+    if len(reports) == 1:
+        (only,) = reports.values()
+        typer.echo(only.to_json() if as_json else str(only))
+    elif as_json:
+        typer.echo(json.dumps({split: account.to_dict() for split, account in reports.items()}, indent=2))
+    else:
+        typer.echo("\n\n".join(f"{printable(split)}\n{account}" for split, account in reports.items()))

@@ -1,0 +1,1 @@
+"""Packed datasets in a repository or a folder: the manifest, the card, pushing and loading."""

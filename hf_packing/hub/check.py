@@ -1,0 +1,69 @@
+"""``check_tokenizer``: were these ids made by the tokenizer at hand?"""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from datasets import Dataset
+
+from hf_packing import columns as c
+from hf_packing.errors import DataError, SetupError
+from hf_packing.hub.load import is_saved_dataset, load_packed
+from hf_packing.hub.manifest import read_entries, stamps_in
+from hf_packing.record import records_in
+from hf_packing.stamp import Stamp
+from hf_packing.templates.base import Template
+from hf_packing.templates.tokenizer import load_tokenizer, tokenizer_hash, tokenizer_name
+from hf_packing.transforms.windows import window_job_of
+
+
+def check_tokenizer(packed: Any, tokenizer: Any, *, revision: str | None = None, token: Any = None) -> None:
+    """Raise ``DataError`` unless every id means the same to ``tokenizer`` as to the one that encoded the data.
+
+    ``packed`` is a dataset, or the name of a repository or folder. Given a template instead of a
+    tokenizer, it also checks that the template is the same.
+    """
+    if isinstance(packed, str | os.PathLike) and is_saved_dataset(packed):
+        packed = load_packed(packed)
+    if isinstance(packed, str | os.PathLike):
+        configs = read_entries(packed, revision, token).values()
+        parts = [stamps_in(entry) for splits in configs for entry in splits.values()]
+    else:
+        parts = [stamps_of(dataset) for dataset in (packed.values() if isinstance(packed, Mapping) else [packed])]
+    if not parts or not all(any(stamp.tokenizer_hash for stamp in stamps) for stamps in parts):
+        raise SetupError(
+            "this data does not say which tokenizer encoded it. For data from hp.push_to_hub, "
+            "pass the repository's name, or load it with hp.load_packed"
+        )
+    check_stamps([stamp for stamps in parts for stamp in stamps], tokenizer)
+
+
+def check_stamps(stamps: list[Stamp], tokenizer: Any) -> None:
+    ours = stamp_of(tokenizer)
+    for stamp in stamps:
+        if stamp.tokenizer_hash and stamp.tokenizer_hash != ours.tokenizer_hash:
+            raise DataError(
+                f"the data was encoded with the tokenizer {stamp.tokenizer!r} (hash {stamp.tokenizer_hash!r}), "
+                f"whose vocabulary differs from that of {ours.tokenizer!r} (hash {ours.tokenizer_hash!r})"
+            )
+        if ours.template and stamp.template and stamp.template_hash != ours.template_hash:
+            raise DataError(
+                f"the data was encoded with a {stamp.template!r} of other settings or another chat template"
+            )
+
+
+def stamp_of(tokenizer: Any) -> Stamp:
+    if isinstance(tokenizer, Template):
+        return Stamp.parse(tokenizer._stamp)
+    tokenizer = load_tokenizer(tokenizer)
+    return Stamp("", "", "", tokenizer_hash(tokenizer), tokenizer_name(tokenizer))
+
+
+def stamps_of(dataset: Any) -> list[Stamp]:
+    records = records_in(dataset.info.description)
+    if not isinstance(dataset, Dataset) and (job := window_job_of(dataset)) is not None:
+        records.append(job.progress().record)
+    texts = {text for record in records for text in record.ledger.stamps}
+    if isinstance(dataset, Dataset) and c.ENCODED_WITH in dataset.column_names:
+        texts |= set(dataset.unique(c.ENCODED_WITH))
+    return [Stamp.parse(text) for text in sorted(filter(None, texts))]

@@ -1,0 +1,72 @@
+"""``push_to_hub``: the push of ``datasets``, then the manifest and the card."""
+
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict, config
+from huggingface_hub import CommitOperationAdd, HfApi
+
+from hf_packing.errors import SetupError
+from hf_packing.hub.card import training_snippet, updated_card
+from hf_packing.hub.check import check_stamps, stamp_of, stamps_of
+from hf_packing.hub.manifest import MANIFEST_NAME, entry_for, manifest_text, read_entries, read_text
+from hf_packing.record import records_in
+from hf_packing.reporting.collect import report, rows_checksum
+from hf_packing.transforms.spill import spill
+
+
+def push_to_hub(
+    packed: Any, repo_id: str, config_name: str = "default", *, tokenizer: Any = None, **options: Any
+) -> Any:
+    """Push packed or bucketed data with a card and a manifest. Returns the last commit's ``CommitInfo``.
+
+    ``options`` go to the dataset's own ``push_to_hub``. ``tokenizer`` names the tokenizer of data that no
+    template encoded. A stream is first written to a temporary folder, so that its report is whole.
+    """
+    with TemporaryDirectory(prefix="hf-packing-", ignore_cleanup_errors=True) as folder:
+        if isinstance(packed, IterableDataset):
+            packed = spill(packed, Path(folder, "stream.arrow"))
+        elif isinstance(packed, IterableDatasetDict):
+            packed = DatasetDict(
+                {name: spill(packed[name], Path(folder, f"{n}.arrow")) for n, name in enumerate(packed)}
+            )
+        elif not isinstance(packed, Dataset | DatasetDict):
+            raise SetupError(f"expected a packed dataset, got {type(packed).__name__}")
+        is_whole_config = isinstance(packed, DatasetDict)
+        splits = packed if is_whole_config else {str(options.get("split") or packed.split or "train"): packed}
+        ours = {str(split): describe(dataset, tokenizer) for split, dataset in splits.items()}
+        pushed = packed.push_to_hub(repo_id, config_name, **options)
+
+    repo_id, token, revision = (
+        pushed.repo_url.repo_id,
+        options.get("token"),
+        pushed.pr_revision or options.get("revision"),
+    )
+    for split, entry in ours.items():
+        entry["snippet"] = training_snippet(repo_id, config_name, split, entry)
+    entries = read_entries(repo_id, pushed.oid, token)
+    entries[config_name] = ours if is_whole_config else entries.get(config_name, {}) | ours
+    card = updated_card(read_text(repo_id, "README.md", pushed.oid, token) or "", repo_id, entries)
+    files = {MANIFEST_NAME: manifest_text(entries), "README.md": card}
+    return HfApi(config.HF_ENDPOINT, token).create_commit(
+        repo_id,
+        [CommitOperationAdd(name, text.encode()) for name, text in files.items()],
+        commit_message="Describe the packing",
+        repo_type="dataset",
+        revision=revision,
+        parent_commit=pushed.oid,
+    )
+
+
+def describe(dataset: Dataset, tokenizer: Any = None) -> dict[str, Any]:
+    """The dataset's entry in a manifest."""
+    records, stamps = records_in(dataset.info.description), [str(stamp) for stamp in stamps_of(dataset)]
+    record = records[0] if len(records) == 1 else None
+    if tokenizer is not None and stamps:
+        check_stamps(stamps_of(dataset), tokenizer)
+    elif tokenizer is not None:
+        stamps = [str(stamp_of(tokenizer))]
+        record = record and replace(record, ledger=replace(record.ledger, stamps=stamps))
+    return entry_for(report(dataset), record, stamps, rows_checksum(dataset))

@@ -1,0 +1,174 @@
+import gzip
+import json
+import subprocess
+import sys
+
+import pytest
+from datasets import Dataset, DatasetDict, load_dataset, load_from_disk
+from helpers import CHATML, chat, examples_of, numbered, word_tokenizer
+from PIL import Image
+
+import hf_packing as hp
+from hf_packing.cli.app import run
+
+WORDS = ["a", "b", "NA", "007", ",", "é", "user", "assistant", "<|im_start|>", "<|im_end|>"]
+PAIRS = [{"prompt": "a , b ", "completion": "NA"}, {"prompt": "é ", "completion": "007"}]
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Runs the command in a folder with two small tokenizers, `base` and `chat`."""
+    monkeypatch.chdir(tmp_path)
+    word_tokenizer(WORDS).save_pretrained("base")
+    word_tokenizer(WORDS, chat_template=CHATML).save_pretrained("chat")
+
+    def call(line, fails=None):
+        code = run(line.split())
+        out, err = capsys.readouterr()
+        if fails:
+            assert code != 0 and err.splitlines()[-1].startswith("error: ") and fails in err.splitlines()[-1]
+            assert not list(tmp_path.glob(".*"))
+        else:
+            assert code == 0, err
+        return out, err
+
+    return call
+
+
+def write(name, content):
+    with open(name, "wb") as file:
+        file.write(content if isinstance(content, bytes) else content.encode())
+
+
+def lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def texts(packs):
+    return sorted(word_tokenizer(WORDS).decode(ids) for ids in examples_of(packs))
+
+
+FILES = {
+    "rows.jsonl": lines(PAIRS),
+    "rows.json": json.dumps(PAIRS, indent=2),
+    "rows[1].JSONL": "\ufeff" + lines(PAIRS).replace("\n", "\r\n\r\n").replace("prompt", "Prompt"),
+    "rows.jsonl.gz": gzip.compress(lines(PAIRS).encode()),
+    "rows.csv": 'prompt,completion\n"a , b ",NA\né ,007\n',
+    "excel.csv": "\ufeffMy data;\r\n\r\nPROMPT; Completion\r\na , b ;NA\r\n;\r\n\r\né ;007\r\n",
+    "rows.tsv": "completion\tprompt\tnote\nNA\ta , b \t\n007\té \tx\n",
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("mode", ["", "--streaming"])
+def test_files_as_people_save_them(cli, name, mode):
+    write(name, FILES[name])
+    out, err = cli(f"pack {name} --tokenizer base --max-length 16 --output out {mode}")
+    assert "CompletionTemplate" in err and "2 from 2 rows" in out
+    assert texts(load_from_disk("out")) == ["a , b NA </s>", "é 007 </s>"]
+
+
+@pytest.mark.parametrize("mode", ["", "--streaming --num-proc 2"])
+def test_each_template_is_picked_from_the_columns(cli, mode, tmp_path):
+    write("chats.jsonl", lines([chat("a", "b"), chat("a", None)]))
+    write("documents.txt", "a b\n\nb\n")
+    Dataset.from_dict({"q": ["a"], "r": ["b"]}).to_parquet("pairs.parquet")
+    DatasetDict(train=numbered([2, 3]), dev=numbered([4])).save_to_disk("tokens")
+    (tmp_path / "parallel").mkdir()
+    write("parallel/train.source", "a\n")
+    write("parallel/train.target", "b b\n")
+    for number, (arguments, expected) in enumerate(
+        [
+            ("chats.jsonl", "ChatTemplate"),
+            ("documents.txt", "TextTemplate"),
+            ("pairs.parquet --prompt q --completion r", "ChatTemplate"),
+            ("parallel", "Seq2SeqTemplate"),
+            ("tokens", "tokenized already"),
+        ]
+    ):
+        assert expected in cli(f"pack {arguments} --tokenizer chat --max-length 32 --output out{number} {mode}")[1]
+    assert hp.report(load_from_disk("out0")).dropped == {"missing content": 1}
+    assert texts(load_from_disk("out1")) == ["a b </s>", "b </s>"]
+    assert load_from_disk("out3")[0]["target_seq_lengths"] == [2]
+    assert load_from_disk("out4").num_rows == {"train": 1, "dev": 1}
+    cli(f"pack tokens --max-length 3 --overflow split --format parquet --output parquet {mode}")
+    assert {split: r.rows for split, r in hp.report(hp.load_packed("parquet")).items()} == {"train": 2, "dev": 1}
+
+
+def test_outputs_are_replaced_only_on_request_and_only_whole(cli, tmp_path):
+    write("rows.jsonl", lines(PAIRS))
+    command = "pack rows.jsonl --tokenizer base --max-length 16 --output out"
+    cli(command)
+    cli(command, fails="exists")
+    cli(f"{command} --overwrite --streaming --max-length 4 --overflow error", fails="more than max_length=4")
+    assert hp.report(load_from_disk("out")).max_length == 16
+    out, _ = cli(f"{command} --overwrite --format parquet --json --keep-column prompt")
+    assert json.loads(out) == hp.report(hp.load_packed("out", split="train")).to_dict()
+    assert len(load_dataset("out", split="train")[0]["prompt"]) == 2
+    cli(f"{command} --overwrite --output base", fails="never replaced")
+    cli("pack out --max-length 32 --overwrite --output out", fails="would replace the input")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "message"),
+    [
+        ("rows.jsonl", None, "", "there is no file"),
+        ("rows.jsonl", "", "", "is empty"),
+        ("rows.jsonl", '{"text": "a"}\n{"text": ', "", "cannot read the input"),
+        ("rows.jsonl", '{"body": "a"}', "", "no template reads the columns ['body']"),
+        ("rows.jsonl", '{"text": " "}', "", "all 1 rows were dropped"),
+        ("rows.jsonl", '{"text": " "}', "--strict", "row 0"),
+        ("rows.jsonl", lines([chat("a", "b")]), "", "has no chat template"),
+        ("rows.jsonl", '{"text": "a"}', "--strategy best", "strategy must be one of"),
+        ("rows.jsonl", '{"text": "a"}', "--max-length many", "--max-length"),
+        ("rows.xlsx", "a", "", "cannot tell the format"),
+        ("rows.csv", "text\na, b\n", "", "more fields than its header"),
+        ("rows.csv", "a,b\n1,2\n", "", "the first is 'a,b'"),
+        ("rows.csv", "text\né\n".encode("latin-1"), "", "pass --encoding"),
+    ],
+)
+def test_errors_are_one_line(cli, tmp_path, name, content, options, message):
+    if content is not None:
+        write(name, content)
+    cli(f"pack {name} --tokenizer base --max-length 16 --output out {options}", fails=message)
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_installed_command(tmp_path):
+    command = [sys.executable, "-m", "hf_packing", "pack", "none.jsonl", "--max-length", "8", "--output", "out"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (1, "error: there is no file or folder none.jsonl\n")
+
+
+def test_inspect_raw_and_packed(cli):
+    write("documents.txt", "a a a\n" * 4 + "a " * 11)
+    out, _ = cli("inspect documents.txt --tokenizer base --max-length 8,16 --max-length 4 --plot picture.png --json")
+    figures = [(item["max_length"], item["dropped"], item["packs"]) for item in json.loads(out)["candidates"]]
+    assert figures == [(4, 1, 4), (8, 1, 2), (16, 0, 2)]
+    with Image.open("picture.png") as picture:
+        assert len(picture.getcolors(10**6)) > 10
+    cli("inspect documents.txt --tokenizer base --plot picture.png", fails="exists")
+    cli("pack documents.txt --tokenizer base --max-length 8 --output out")
+    out, _ = cli("inspect out")
+    assert "1 too_long (row 4)" in out and "100.00%" in out.splitlines()[-3]
+
+
+def test_preview_reads_without_colour(cli, gpt2):
+    gpt2.save_pretrained("gpt2")
+    write(
+        "rows.jsonl",
+        lines([{"prompt": "[red]one\ntrain | \x1b[2J", "completion": " two"}, {"prompt": "a", "completion": None}]),
+    )
+    out, _ = cli("preview rows.jsonl --tokenizer gpt2")
+    expected = [
+        "      | [red]one\\n",
+        "      | train | \\x1b[2J",
+        "train |  two<|endoftext|>",
+        "",
+        "row 1: dropped, missing completion",
+    ]
+    assert out.splitlines()[3:] == expected
+    cli("pack rows.jsonl --tokenizer gpt2 --max-length 64 --output out")
+    assert cli("preview out --tokenizer gpt2")[0].splitlines()[3:] == expected[:3]
+    cli("preview out --tokenizer base", fails="vocabulary differs")
+    cli("preview out --tokenizer gpt2 --start 5", fails="no row 5")

@@ -1,0 +1,165 @@
+import json
+import re
+import threading
+import uuid
+
+import datasets
+import huggingface_hub
+import pytest
+from datasets import Dataset, DatasetDict, load_dataset
+from helpers import SMOL, chat, numbered, word_tokenizer
+from loopback_hub import Hub
+from markdown_it import MarkdownIt
+from models import tiny
+
+import hf_packing as hp
+from hf_packing.cli.app import run
+
+CHATS = Dataset.from_list([chat(f"question {n}", None if n == 3 else "answer " * n) for n in range(1, 12)])
+FILE_URL = "/{repo_id}/resolve/{revision}/{filename}"
+
+
+def only_to(url, send):
+    def guarded(request, **options):
+        assert str(request.url).startswith(url + "/"), f"a request for {request.url} would leave loopback"
+        return send(request, **options)
+
+    return guarded
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path, smol, gpt2):
+    """The tokenizers are downloaded first; from then on the real clients talk to loopback alone."""
+    with Hub() as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        for module, name, value in [
+            (datasets.config, "HF_ENDPOINT", server.url),
+            (datasets.config, "USE_PARQUET_EXPORT", False),
+            (datasets.config, "HUB_DATASETS_URL", server.url + "/datasets/{repo_id}/resolve/{revision}/{path}"),
+            (huggingface_hub.constants, "ENDPOINT", server.url),
+            (huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + FILE_URL),
+            (huggingface_hub.hf_api.api, "endpoint", server.url),
+            (huggingface_hub.get_session(), "send", only_to(server.url, huggingface_hub.get_session().send)),
+            (huggingface_hub.constants, "HF_HUB_DISABLE_XET", True),
+            (huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub")),
+        ]:
+            monkeypatch.setattr(module, name, value)
+        monkeypatch.setenv("HF_TOKEN", "not-a-real-token")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def repo():
+    return f"me/packs-{uuid.uuid4().hex[:8]}"
+
+
+def manifest(hub, repo, revision="main"):
+    return json.loads(hub.files(repo, revision)["hf_packing.json"])
+
+
+def test_the_plain_push(hub, repo, kind):
+    packed = kind(numbered([3, 4, 5, 9], labels=True)).pack(8)
+    packed.push_to_hub(repo)
+    loaded = load_dataset(repo, split="train")
+    assert list(loaded) == list(load_dataset(repo, split="train", streaming=True)) == list(packed)
+    assert (hp.report(loaded).tokens, hp.report(loaded).dropped) == (12, None)
+    with pytest.raises(hp.SetupError, match="does not say which tokenizer"):
+        hp.check_tokenizer(repo, word_tokenizer("a"))
+
+
+def test_push_load_and_check(hub, repo, kind, smol, gpt2):
+    template = hp.ChatTemplate(smol)
+    packed = kind(CHATS).map(template).pack(128, seed=5)
+    hp.push_to_hub(packed, repo)
+    entry = manifest(hub, repo)["configs"]["default"]["train"]
+    assert (entry["encoded_with"][0]["tokenizer"], entry["record"]["options"]["seed"]) == (SMOL, 5)
+    loaded = hp.load_packed(repo, split="train")
+    assert list(loaded) == list(packed) == list(hp.load_packed(repo, streaming=True)["train"])
+    assert hp.report(loaded).to_dict() == entry["report"] and entry["report"]["dropped"] == {"missing content": 1}
+    for data in (repo, loaded, packed, hp.load_packed(repo, streaming=True)):
+        hp.check_tokenizer(data, smol)
+        hp.check_tokenizer(data, template)
+        with pytest.raises(hp.DataError, match="vocabulary differs"):
+            hp.check_tokenizer(data, gpt2)
+    with pytest.raises(hp.DataError, match="other settings"):
+        hp.check_tokenizer(repo, hp.ChatTemplate(smol, train_on="all"))
+
+
+def test_the_cards_snippet_trains(hub, repo, tmp_path, monkeypatch):
+    tokenizer = word_tokenizer("ab")
+    tokenizer.name_or_path = "tiny"
+    monkeypatch.chdir(tmp_path)
+    tokenizer.save_pretrained("tiny")
+    tiny("llama").save_pretrained("tiny")
+    hp.push_to_hub(Dataset.from_dict({"text": ["a b", "b a a"]}).map(hp.TextTemplate(tokenizer)).pack(8), repo)
+    (snippet,) = re.findall(r"```python\n(.*?)```", hub.files(repo)["README.md"].decode(), re.DOTALL)
+    names = {}
+    exec(snippet, names)
+    assert not names["model"].lm_head.weight.equal(tiny("llama").lm_head.weight)
+
+
+def test_a_second_push_rewrites_only_our_part(hub, repo, gpt2):
+    rows = numbered([3, 4, 5])
+    hp.push_to_hub(DatasetDict(train=rows, test=rows).pack(8), repo, tokenizer=gpt2)
+    files = hub.files(repo)
+    edited = (
+        files["README.md"]
+        .replace(b"---\n", b"---\nlicense: mit\n", 1)
+        .replace(b"<!-- hf_packing: start", b"Before.\n\n<!-- hf_packing: start")
+    )
+    hub.commit(repo, files | {"README.md": edited + b"\nAfter.\n"})
+    hp.push_to_hub(rows.pack(16), repo, tokenizer=gpt2)
+    hp.push_to_hub(rows.bucket(batch_size=2), repo, "batches")
+    card = hub.files(repo)["README.md"].decode()
+    assert [
+        card.count(text)
+        for text in ("license: mit", "Before.", "After.", "## Packing", "max_length=8", "max_length=16")
+    ] == [1] * 6
+    assert {split: r.max_length for split, r in hp.report(hp.load_packed(repo)).items()} == {"train": 16, "test": 8}
+    assert hp.report(hp.load_packed(repo, "batches", split="train")).dropped == {}
+    hp.check_tokenizer(hp.load_packed(repo), gpt2)
+
+
+@pytest.mark.parametrize(("options", "revision"), [({"revision": "next"}, "next"), ({"create_pr": True}, "refs/pr/1")])
+def test_both_commits_go_to_one_revision(hub, repo, options, revision):
+    hp.push_to_hub(numbered([3]).pack(8), repo, **options)
+    assert manifest(hub, repo, revision)["format_version"] == 1 and not hub.files(repo)
+
+
+def test_names_and_reasons_stay_text(hub, repo):
+    hostile = "</pre><img src=x>\n<!-- hf_packing: end -->\n```\n# [link](x)\n---\nkey: value"
+    tokenizer = word_tokenizer("a")
+    tokenizer.name_or_path = hostile
+    packed = Dataset.from_dict({"input_ids": [[1], []], "drop_reason": ["", hostile]}).pack(8)
+    cards = []
+    for _ in range(2):
+        hp.push_to_hub(packed, repo, tokenizer=tokenizer)
+        cards.append(hub.files(repo)["README.md"].decode())
+    assert cards[0] == cards[1] and "key" not in huggingface_hub.DatasetCard(cards[0]).data
+    assert set(re.findall(r"<(\w+)", MarkdownIt().render(cards[0].split("---\n", 2)[2]))) == {"h2", "p", "pre", "code"}
+
+
+@pytest.mark.parametrize("step", ["upload", "data commit", "card commit"])
+def test_a_failure_mid_push_leaves_a_loadable_revision(hub, repo, step):
+    first, second = numbered([3, 4, 9]).pack(8), numbered([5] * 4).pack(8)
+    hp.push_to_hub(first, repo)
+    hub.fails = {
+        "upload": lambda method, path, body: method == "PUT" and len(hub.blobs) > 1,
+        "data commit": lambda method, path, body: "/commit/" in path,
+        "card commit": lambda method, path, body: b"Describe the packing" in body,
+    }[step]
+    with pytest.raises(Exception, match=r"refuses|upload"):
+        hp.push_to_hub(second, repo, num_shards=2)
+    loaded = hp.load_packed(repo, split="train")
+    expected = (list(second), None) if step == "card commit" else (list(first), {"too_long": 1})
+    assert (list(loaded), hp.report(loaded).dropped) == expected
+
+
+def test_the_command_line_pushes_and_reads_a_repository(hub, repo, tmp_path, capsys):
+    numbered([3, 4, 5]).to_json(tmp_path / "rows.jsonl")
+    assert run(["pack", str(tmp_path / "rows.jsonl"), "--max-length", "8", "--push-to-hub", repo, "--streaming"]) == 0
+    capsys.readouterr()
+    assert run(["inspect", repo, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["report"] == manifest(hub, repo)["configs"]["default"]["train"]["report"]
