@@ -95,7 +95,7 @@ def test_leaving_early_stops_the_workers_and_reads_little():
     for _ in stream:
         assert len(set(psutil.Process().children()) - before) == 2
         break
-    assert 1000 <= len(read) <= 1000 + 3 * 256
+    assert 1000 <= len(read) <= 1000 + 5 * 256
 
 
 def test_workers_end_with_a_killed_parent():

@@ -112,7 +112,7 @@ def test_wrap_cuts_and_covers_every_token():
 
 def test_a_seed_gives_the_same_plan_on_any_machine():
     plan = hp.plan_packs([1 + (i * 37) % 90 for i in range(500)], 128, seed=7)
-    assert hashlib.sha256(repr(list(plan)).encode()).hexdigest()[:12] == "b65fc1fcd83c"
+    assert hashlib.sha256(repr(list(plan)).encode()).hexdigest()[:12] == "0000959a0420"
 
 
 @pytest.mark.parametrize(("lengths", "capacity"), [([4] * 40, 8), (list(range(100, 400)), 4096)])

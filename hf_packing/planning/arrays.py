@@ -10,6 +10,8 @@ from hf_packing.errors import SetupError
 
 Ints = NDArray[np.int64]
 Seed = int | Sequence[int]
+_SHORT_RUN = 200
+_CACHE_ITEMS = 2**16
 
 
 def as_lengths(lengths: ArrayLike, name: str = "lengths") -> Ints:
@@ -34,7 +36,9 @@ def ranges(starts: Ints | int, sizes: Ints) -> Ints:
     """The concatenation of ``range(start, start + size)`` for each pair."""
     offsets = offsets_of(sizes)
     result = np.repeat(starts - offsets[:-1], sizes)
-    result += np.arange(offsets[-1])
+    for start in range(0, len(result), _CACHE_ITEMS):  # in pieces, to spare a second array of full size
+        piece = result[start : start + _CACHE_ITEMS]
+        piece += np.arange(start, start + len(piece))
     return result
 
 
@@ -53,36 +57,47 @@ def blocks(sizes: NDArray[Any], budget: int) -> list[tuple[int, int]]:
     return runs
 
 
-def index_bits(count: int) -> int:
-    return max(1, (count - 1).bit_length())
+def sorted_within(values: Ints, counts: Ints) -> Ints:
+    """Sort each of the consecutive groups of a permutation."""
+    bits = np.uint64(len(values).bit_length())
+    words = np.repeat(np.arange(len(counts), dtype=np.uint64) << bits, counts)
+    words |= values.view(np.uint64)
+    words.sort(kind="stable")  # quick on what is nearly in order
+    words &= (np.uint64(1) << bits) - np.uint64(1)
+    return words.view(np.int64)
 
 
 class Shuffler:
-    """Seeded randomness from PCG64's raw bits, which NumPy keeps stable, unlike ``Generator``'s methods."""
+    """Seeded randomness through ``RandomState``, whose output NumPy keeps fixed, unlike ``Generator``'s."""
 
     def __init__(self, seed: Seed) -> None:
-        self._source = np.random.PCG64(np.random.SeedSequence(seed))
+        self._random = np.random.RandomState(np.random.PCG64(np.random.SeedSequence(seed)))
 
     def uniform(self, count: int) -> NDArray[np.float64]:
-        return (self._source.random_raw(count) >> np.uint64(11)) / 2.0**53
+        return self._random.random_sample(count)
 
     def permutation(self, count: int) -> Ints:
-        return self._sort_indices(self._source.random_raw(count))
+        return self._random.permutation(count).astype(np.int64, copy=False)
+
+    def shuffle(self, values: Ints) -> Ints:
+        """In place."""
+        self._random.shuffle(values)
+        return values
 
     def argsort(self, keys: Ints) -> Ints:
         """Order by small non-negative ``keys``, with ties in random order."""
-        key_bits = max(1, int(keys.max(initial=0)).bit_length())
-        words = self._source.random_raw(len(keys))
-        words >>= np.uint64(key_bits)
-        words |= keys.view(np.uint64) << np.uint64(64 - key_bits)
-        return self._sort_indices(words)
+        counts = np.bincount(keys)
+        if len(keys) < _SHORT_RUN * np.count_nonzero(counts):
+            mixed = self.permutation(len(keys))
+            return mixed[_stable_order(keys[mixed], len(counts))]
+        # Shuffling each run by itself stays within the processor's cache.
+        order = _stable_order(keys, len(counts))
+        for run in np.split(order, np.cumsum(counts[counts > 0])[:-1]):
+            self._random.shuffle(run)
+        return order
 
-    @staticmethod
-    def _sort_indices(words: NDArray[np.uint64]) -> Ints:
-        # With the index in the low bits, words are unique, and a plain sort beats argsort several times over.
-        mask = np.uint64((1 << index_bits(len(words))) - 1)
-        words &= ~mask
-        words |= np.arange(len(words), dtype=np.uint64)
-        words.sort()
-        words &= mask
-        return words.view(np.int64)
+
+def _stable_order(keys: Ints, bound: int) -> Ints:
+    """NumPy sorts 16-bit keys by radix, in linear time."""
+    order = np.argsort(keys.astype(np.uint16), kind="stable").astype(np.int64, copy=False)
+    return order if bound <= 2**16 else order[_stable_order(keys[order] >> 16, (bound >> 16) + 1)]

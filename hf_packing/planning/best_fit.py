@@ -36,8 +36,8 @@ def best_fit(histogram: Histogram, capacity: int, max_examples: int | None = Non
             else:
                 room, packs, items, slots = capacity, left, [], max_examples or capacity
             # A pack that takes one example is the best fit for the next one too, while that fits.
-            copies = min(room // length, slots, left)
-            used = min(packs, left // copies)
+            copies = 1 if room < 2 * length else min(room // length, slots, left)
+            used = packs if packs * copies <= left else left // copies
             if used < packs and items:
                 put(room, packs - used, items.copy(), slots)
             items.append((length, copies))

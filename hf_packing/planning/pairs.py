@@ -11,7 +11,7 @@ _MAX_TRIES = 256
 
 
 def pack_pairs(sides: list[tuple[Ints, int]], max_examples: int | None, shuffler: Shuffler) -> tuple[Ints, Ints]:
-    """Fill one pack at a time, longest first on the side that needs more packs. Returns rows, and the pack of each.
+    """Fill one pack at a time, longest first on the side that needs more packs. Returns rows, and packs' sizes.
 
     Among pairs of one length on that side, it takes the one that drains both sides most evenly.
     """
@@ -40,7 +40,7 @@ def pack_pairs(sides: list[tuple[Ints, int]], max_examples: int | None, shuffler
             if not shelves[index].lengths:
                 del shelves[index], lengths[index]
         sizes.append(len(rows) - first)
-    return np.array(rows, np.int64), np.repeat(shuffler.permutation(len(sizes)), sizes)
+    return np.array(rows, np.int64), np.array(sizes, np.int64)
 
 
 class _Shelf:

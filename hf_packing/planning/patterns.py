@@ -43,12 +43,23 @@ def count_packs(patterns: Iterable[Pattern]) -> int:
 
 
 def assign_rows(patterns: list[Pattern], lengths: Ints, shuffler: Shuffler) -> tuple[Ints, Ints]:
-    """Deal rows of each length at random into the patterns' slots. Returns rows, and the pack of each."""
+    """Deal rows of each length at random into the patterns' slots. Returns the rows, and how many each pack has."""
     packs = np.array([pattern.packs for pattern in patterns], np.int64)
-    entries = np.array([len(pattern.items) for pattern in patterns], np.int64)
+    entries = offsets_of(np.array([len(pattern.items) for pattern in patterns]))
     items = chain.from_iterable(chain.from_iterable(pattern.items for pattern in patterns))
     length, copies = np.fromiter(items, np.int64).reshape(-1, 2).T
+    owner, slots = np.repeat(np.arange(len(patterns)), np.diff(entries)), offsets_of(copies)
+    widths = np.diff(slots[entries])
+    # Each entry has `copies` slots in every pack of its pattern, and those packs lie one after another.
+    firsts = offsets_of(packs * widths)[owner] + slots[:-1] - slots[entries][owner]
     by_length = np.argsort(length, kind="stable")
-    owner = np.repeat(np.arange(len(patterns)), entries)[by_length]
-    slot_packs = shuffler.permutation(int(packs.sum()))[ranges(offsets_of(packs)[owner], packs[owner])]
-    return shuffler.argsort(lengths), np.repeat(slot_packs, np.repeat(copies[by_length], packs[owner]))
+    columns = ranges(firsts[by_length], copies[by_length])
+    owner = np.repeat(owner[by_length], copies[by_length])
+    # The places are summed from their steps: a pack's width, or the jump to the next column.
+    places = np.repeat(widths[owner], packs[owner])
+    places[offsets_of(packs[owner])[:-1]] = np.diff(columns, prepend=0) - np.append(
+        0, (widths * (packs - 1))[owner[:-1]]
+    )
+    rows = np.empty(len(lengths), np.int64)
+    rows[np.cumsum(places, out=places)] = shuffler.argsort(lengths)
+    return rows, np.repeat(widths, packs)

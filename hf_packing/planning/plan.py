@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from hf_packing.errors import MAX_PACK_TOKENS, DataError, SetupError, check_choice, check_int, check_optional_int
 from hf_packing.planning import ordered
-from hf_packing.planning.arrays import Ints, Seed, Shuffler, as_lengths, index_bits, offsets_of
+from hf_packing.planning.arrays import Ints, Seed, Shuffler, as_lengths, offsets_of, ranges, sorted_within
 from hf_packing.planning.best_fit import best_fit
 from hf_packing.planning.bounds import lower_bound
 from hf_packing.planning.mixing import remix
@@ -84,7 +84,8 @@ def plan_packs(
     return make_plan(as_lengths(lengths), None, options, check_int("seed", seed, minimum=0))
 
 
-def make_plan(lengths: Ints, target_lengths: Ints | None, options: PlanOptions, seed: Seed) -> Plan:
+def make_plan(lengths: Ints, target_lengths: Ints | None, options: PlanOptions, seed: Seed, slack: int = 0) -> Plan:
+    """``tight`` stops searching once it is within ``slack`` packs of the bound."""
     capacity, max_examples = options.max_length, options.max_examples
     if not len(lengths):
         return Plan(lengths, np.zeros(1, np.int64), 0)
@@ -107,29 +108,32 @@ def make_plan(lengths: Ints, target_lengths: Ints | None, options: PlanOptions, 
 
     shuffler, note = Shuffler(seed), None
     if len(sides) == 2:
-        return _grouped(*pack_pairs(sides, max_examples, shuffler), bound, note)
+        return _mixed_plan(*pack_pairs(sides, max_examples, shuffler), shuffler, bound, note)
     if options.strategy == "bfd":
         patterns = best_fit(histogram, capacity, max_examples)
     elif options.strategy == "tight":
-        patterns = tight(histogram, capacity, max_examples, bound)
+        patterns = tight(histogram, capacity, max_examples, bound + slack)
     else:
         patterns, bound, note = optimal(histogram, capacity, max_examples, bound)
-    rows, packs = assign_rows(patterns, lengths, shuffler)
-    if len(lengths) < 2 * len(histogram):
-        packs = remix(rows, packs, lengths, max_examples, shuffler)
-    return _grouped(rows, packs, bound, note)
+    rows, counts = assign_rows(patterns, lengths, shuffler)
+    if len(lengths) < 1.3 * len(histogram):
+        rows, counts = remix(*_shuffled(rows, counts, shuffler), lengths, max_examples, shuffler)
+    return _mixed_plan(rows, counts, shuffler, bound, note)
 
 
-def _grouped(rows: Ints, packs: Ints, bound: int, note: str | None) -> Plan:
-    """Sort rows by pack. Consumes ``packs``, to spare a copy of the largest array."""
-    bits = index_bits(len(rows))
-    words = packs.view(np.uint64)
-    words <<= np.uint64(bits)
-    words |= rows.view(np.uint64)
-    words.sort()
-    offsets = offsets_of(np.bincount((words >> np.uint64(bits)).view(np.int64)))
-    words &= np.uint64((1 << bits) - 1)
-    return Plan(words.view(np.int64), offsets, bound, note=note)
+def _shuffled(rows: Ints, counts: Ints, shuffler: Shuffler) -> tuple[Ints, Ints]:
+    # With a pack's start and size in one word, one shuffle moves both.
+    bits = int(counts.max()).bit_length()
+    words = shuffler.shuffle(offsets_of(counts)[:-1] << bits | counts)
+    counts = words & ((1 << bits) - 1)
+    words >>= bits
+    return rows.take(ranges(words, counts)), counts
+
+
+def _mixed_plan(rows: Ints, counts: Ints, shuffler: Shuffler, bound: int, note: str | None) -> Plan:
+    """Packs in random order, each with its examples in the order of the data."""
+    rows, counts = _shuffled(sorted_within(rows, counts), counts, shuffler)
+    return Plan(rows, offsets_of(counts), bound, note=note)
 
 
 def spread(offsets: Ints, extra: int) -> Ints:

@@ -10,6 +10,7 @@ from hf_packing.planning.subset_sum import fullest_subset, step_cost
 
 # Work is counted in bitset steps, never by the clock, so that every machine finds the same plan.
 _MAX_STEPS = 500_000
+_CLOSE_ENOUGH = 50_000
 _STEPS_PER_EXAMPLE = 50
 _MAX_STEPS_PER_PACK = 20_000
 # Room for more than this many of the longest example is filled greedily; only the rest is searched.
@@ -22,7 +23,8 @@ def tight(histogram: Histogram, capacity: int, max_examples: int | None, bound: 
     Neither refill wins everywhere, and either can lose to best-fit. The search ends at ``bound``.
     """
     best = best_fit(histogram, capacity, max_examples)
-    if count_packs(best) <= bound:
+    # Best-fit is within a hair of the bound on most large inputs, where a search would find next to nothing.
+    if count_packs(best) <= bound + count_packs(best) // _CLOSE_ENOUGH:
         return best
     budget = min(_MAX_STEPS, _STEPS_PER_EXAMPLE * sum(histogram.values()))
     full: list[Pattern] = []

@@ -1,10 +1,10 @@
 """Arrow list columns seen as flat values with a start and a length per row, without copying."""
 
-import base64
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pybase64
 from numpy.typing import NDArray
 
 from hf_packing.planning.arrays import Ints
@@ -69,13 +69,16 @@ def one_batch(table: pa.Table) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays([column.combine_chunks() for column in table.columns], schema=table.schema)
 
 
-def to_bytes(table: pa.Table) -> bytes:
+def to_buffer(table: pa.Table) -> pa.Buffer:
     """Unlike a pickle, this holds only the rows of a slice, and runs no code when it is read."""
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
-    data: bytes = sink.getvalue().to_pybytes()
-    return data
+    return sink.getvalue()
+
+
+def to_bytes(table: pa.Table) -> bytes:
+    return bytes(to_buffer(table))
 
 
 def from_bytes(data: bytes) -> pa.Table:
@@ -83,10 +86,11 @@ def from_bytes(data: bytes) -> pa.Table:
 
 
 def to_text(table: pa.Table) -> str:
-    return base64.b64encode(to_bytes(table)).decode("ascii")
+    # The standard library's base64 took a fifth of a stream's time.
+    return pybase64.b64encode_as_string(to_buffer(table))
 
 
 def from_text(text: str) -> pa.Table:
-    table = from_bytes(base64.b64decode(text, validate=True))
+    table = from_bytes(pybase64.b64decode(text, validate=True))
     table.validate(full=True)
     return table

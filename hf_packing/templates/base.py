@@ -15,7 +15,7 @@ from hf_packing.planning.arrays import offsets_of
 from hf_packing.stamp import Stamp
 from hf_packing.templates.encoding import Encoding, fit, from_mapping
 from hf_packing.templates.rows import CheckedRow, Row, describe, is_sequence, plain
-from hf_packing.templates.tokenizer import load_tokenizer, tokenizer_hash, tokenizer_name
+from hf_packing.templates.tokenizer import for_pickling, load_tokenizer, tokenizer_hash, tokenizer_name
 
 #: Part of every template's fingerprint. Raise it when any row would encode differently, so caches are rebuilt.
 ENCODING_VERSION = 1
@@ -94,6 +94,8 @@ class Template:
     def __getstate__(self) -> dict[str, Any]:
         # What is built on first use would change the fingerprint, and may not pickle.
         kept = {k: v for k, v in vars(self).items() if not isinstance(getattr(type(self), k, None), cached_property)}
+        if self.tokenizer is not None:
+            kept["tokenizer"] = for_pickling(self.tokenizer)
         return {**kept, "_encoding_version": ENCODING_VERSION}
 
     # Hooks for the built-in templates.

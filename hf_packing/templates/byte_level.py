@@ -58,9 +58,9 @@ class ByteLevel:
         """The byte offset at which each token ends. Widths are looked up when an id first occurs."""
         if len(ids) and (top := int(ids.max())) >= len(self._widths):
             self._widths = np.append(self._widths, np.zeros(top + 1 - len(self._widths), np.int64))
-        widths = self._widths[ids]
+        widths = self._widths.take(ids)
         if not widths.all():
             for index in np.unique(ids[widths == 0]).tolist():
                 self._widths[index] = self._added.get(index) or len(self.backend.id_to_token(index))
-            widths = self._widths[ids]
-        return np.cumsum(widths)
+            widths = self._widths.take(ids)
+        return widths.cumsum()

@@ -52,7 +52,7 @@ class Engine:
         kind = self.byte_level
         quick = [i for i, text in enumerate(texts) if (kind.is_verbatim(text.text) if kind else not text.spans)]
         for index, ids in zip(quick, self._ids(backend, [texts[i].text for i in quick]), strict=True):
-            found[index] = self._through_widths(texts[index], np.array(ids, np.int32))
+            found[index] = self._through_widths(texts[index], np.fromiter(ids, np.int32, len(ids)))
         rest = [index for index, tokens in enumerate(found) if tokens is None]
         for index, encoding in zip(rest, _reference(backend, [texts[i].text for i in rest], True), strict=True):
             spans = _token_spans(len(encoding), encoding.token_to_chars, texts[index].spans)

@@ -12,7 +12,6 @@ from hf_packing.templates.base import Outcome, Template, attempt
 from hf_packing.templates.encoding import Encoding, Example, fit
 from hf_packing.templates.engine import ENGINES, Engine, Text, Tokens
 from hf_packing.templates.rows import Row
-from hf_packing.templates.tokenizer import backend_of
 
 
 class Rendering(NamedTuple):
@@ -38,10 +37,6 @@ class RenderedTemplate(Template):
             raise outcome
         names = [c.INPUT_IDS, c.LABELS, *[c.SEQ_LENGTHS] * (len(outcome.examples) > 1)]
         return {name: outcome.column(name).tolist() for name in names}
-
-    def __getstate__(self) -> dict[str, Any]:
-        backend_of(self.tokenizer)  # forgets the truncation of the last call, which would change the fingerprint
-        return super().__getstate__()
 
     def _render(self, row: Row) -> list[Rendering]:
         """One rendering for each example that the row makes."""

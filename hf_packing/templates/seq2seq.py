@@ -11,7 +11,6 @@ from hf_packing.errors import DataError, SetupError, check_optional_int
 from hf_packing.templates.base import Outcome, Template, attempt
 from hf_packing.templates.encoding import Encoding, Example, too_long
 from hf_packing.templates.rows import Row, filled_text, require_columns
-from hf_packing.templates.tokenizer import backend_of
 
 
 class Seq2SeqTemplate(Template):
@@ -63,9 +62,8 @@ class Seq2SeqTemplate(Template):
             raise SetupError("to change how pairs are encoded, pass a function to hp.encode that calls the template")
 
     def __getstate__(self) -> dict[str, Any]:
-        # Both the last call's truncation and its side would otherwise change the fingerprint.
+        # The side that was tokenized last would otherwise change the fingerprint.
         self._tokenize("text", [""])
-        backend_of(self.tokenizer)
         return super().__getstate__()
 
     def _set_languages(self) -> None:

@@ -45,12 +45,24 @@ def backend_of(tokenizer: Any) -> Any:
 
 def tokenizer_hash(tokenizer: Any) -> str:
     """A hash of what each id means. Stored datasets carry it, so it must not depend on any file format."""
-    vocabulary = tokenizer.get_vocab()
-    tokens = sorted(vocabulary, key=vocabulary.__getitem__)
-    ids = sorted(vocabulary.values())
-    if len(set(ids)) < len(ids):
-        tokens = sorted(vocabulary, key=lambda token: (vocabulary[token], token))
-    return hashlib.sha256(json.dumps([tokens, ids]).encode()).hexdigest()[:16]
+    lookup = tokenizer.backend_tokenizer.id_to_token if backend_of(tokenizer) else tokenizer.convert_ids_to_tokens
+    tokens = list(map(lookup, range(len(tokenizer))))
+    if None in tokens:  # the ids have gaps, so some lie beyond the count
+        tokens += map(lookup, range(len(tokens), max(tokenizer.get_vocab().values()) + 1))
+    return hashlib.sha256(json.dumps(tokens).encode()).hexdigest()[:16]
+
+
+def for_pickling(tokenizer: Any) -> Any:
+    """A copy that hashes quickly and the same whatever its last call was.
+
+    Beside its backend, a tokenizer keeps the vocabulary that it was built from, on which ``datasets``
+    would spend half a second for every fingerprint.
+    """
+    if backend_of(tokenizer) is None:
+        return tokenizer
+    slim = object.__new__(type(tokenizer))
+    vars(slim).update({name: value for name, value in vars(tokenizer).items() if name not in ("_vocab", "_merges")})
+    return slim
 
 
 def tokenizer_name(tokenizer: Any) -> str:

@@ -13,11 +13,13 @@ from hf_packing.errors import DataError, SetupError, check_int
 from hf_packing.ledger import Ledger
 from hf_packing.planning.arrays import Ints, Shuffler, as_lengths, offsets_of, ranges
 from hf_packing.planning.aspect import AspectRatio
-from hf_packing.planning.batches import BatchLimits, plan_batches
+from hf_packing.planning.batches import Batches, BatchLimits, plan_batches
 from hf_packing.planning.boundaries import fit_shapes, padded_shapes
 from hf_packing.planning.plan import PlanOptions, make_plan, spread
 from hf_packing.planning.ranks import level_steps
 from hf_packing.record import FORMAT_VERSION, check_version
+
+_DRAWS = 4
 
 
 class _EpochSampler:
@@ -154,16 +156,23 @@ class BucketSampler(_EpochSampler):
         self._batches()
 
     def _plan(self, seed: tuple[int, int]) -> list[Ints]:
-        # Under a token budget, jitter would change the number of batches from epoch to epoch.
-        indices, offsets, room = plan_batches(
-            self._buckets, self._sides, self._limits, Shuffler(seed), not self._limits.max_tokens
+        # Under a token budget the count depends on the jitter, so the count without it is the one to keep.
+        shuffler = Shuffler(seed)
+        steady = self._draw(shuffler, jitter=not self._limits.max_tokens)
+        count = len(steady.room) + -len(steady.room) % self.num_replicas
+        draws = (self._draw(shuffler, jitter=True) for _ in range(_DRAWS if self._limits.max_tokens else 0))
+        indices, offsets, room = next((draw for draw in draws if len(draw.room) <= count), steady)
+        ledger = Ledger(rows=len(self._rows))
+        ledger.drop(c.LAST_BATCH, np.delete(self._rows, indices))
+        ledger.warn()
+        return np.split(indices, spread(offsets, count - len(room))[1:])[:-1][self.rank :: self.num_replicas]
+
+    def _draw(self, shuffler: Shuffler, jitter: bool) -> Batches:
+        batches = plan_batches(self._buckets, self._sides, self._limits, shuffler, jitter)
+        if not self._drop_last:
+            return batches
+        full = batches.room == 0
+        counts = np.diff(batches.offsets)[full]
+        return Batches(
+            batches.indices[ranges(batches.offsets[:-1][full], counts)], offsets_of(counts), batches.room[full]
         )
-        if self._drop_last:
-            counts = np.diff(offsets)[room == 0]
-            kept = indices[ranges(offsets[:-1][room == 0], counts)]
-            ledger = Ledger(rows=len(indices))
-            ledger.drop(c.LAST_BATCH, self._rows[np.setdiff1d(indices, kept)])
-            ledger.warn()
-            indices, offsets = kept, offsets_of(counts)
-        offsets = spread(offsets, -(len(offsets) - 1) % self.num_replicas)
-        return np.split(indices, offsets[1:])[:-1][self.rank :: self.num_replicas]

@@ -135,7 +135,7 @@ class Bucketer(Grouper):
     def find_again(self, carried: pa.RecordBatch) -> Examples:
         return self._with_keys(super().find_again(carried), carried)
 
-    def plan(self, examples: Examples, seed: Seed, record: Record) -> Groups:
+    def plan(self, examples: Examples, seed: Seed, record: Record, is_last: bool = True) -> Groups:
         sides = self._sides(examples)
         buckets: NDArray[Any] | None = self._keys(examples) if self.keys.kind == CATEGORY else None
         if isinstance(self.keys.by, AspectRatio):

@@ -19,7 +19,7 @@ from hf_packing.transforms.rowwise import ChunkJob
 from hf_packing.transforms.sampling import MAX_LEADING_FAILURES, SAMPLE_ROWS, stream_sample, stream_with_job
 from hf_packing.transforms.workers import ordered_map
 
-_CHUNK_BYTES = 2**19
+_CHUNK_BYTES = 2**18
 _CHUNK_ROWS = 1000
 
 
@@ -34,7 +34,7 @@ def encode(
     """The rows of ``dataset.map(template)``, in the same order, without the raw columns.
 
     ``template`` may also be a function from a row to a dict with ``input_ids``, or ``{}`` to drop the row.
-    ``num_proc`` workers each hold one chunk at a time. ``caching`` takes the options of ``Dataset.map``.
+    ``num_proc`` workers each hold one chunk of rows at a time. ``caching`` takes the options of ``Dataset.map``.
     """
     if not callable(template) or isinstance(template, type):
         raise SetupError(f"template must be a Template or a function, got {template!r}")

@@ -31,7 +31,7 @@ class Grouper(ABC):
         return examples_in(carried, self.layout)
 
     @abstractmethod
-    def plan(self, examples: Examples, seed: Seed, record: Record) -> Groups: ...
+    def plan(self, examples: Examples, seed: Seed, record: Record, is_last: bool = True) -> Groups: ...
 
     @abstractmethod
     def hold_back(self, groups: Groups, allowed: NDArray[np.bool_], budget: int) -> NDArray[np.bool_]:

@@ -28,6 +28,9 @@ from hf_packing.transforms.sampling import SAMPLE_ROWS, Sample, cached_sample, s
 from hf_packing.transforms.whole import grouped_dataset
 from hf_packing.transforms.windows import WindowJob
 
+# Carrying a fuller pack into the next window costs more time than it saves room.
+_FULL_ENOUGH = 0.999
+
 
 def pack(
     dataset: AnyDataset,
@@ -118,8 +121,9 @@ class Packer(Grouper):
     def find(self, batch: pa.RecordBatch, numbers: Ints, ledger: Ledger) -> Examples:
         return find_examples(batch, numbers, self.layout, self.limits, ledger)
 
-    def plan(self, examples: Examples, seed: Seed, record: Record) -> Groups:
-        plan = make_plan(examples.lengths, examples.target_lengths, self.options.plan, seed)
+    def plan(self, examples: Examples, seed: Seed, record: Record, is_last: bool = True) -> Groups:
+        # The emptiest pack of a window is carried over, so there is no gain in searching for one pack less.
+        plan = make_plan(examples.lengths, examples.target_lengths, self.options.plan, seed, slack=0 if is_last else 1)
         record.facts = {"lower_bound": plan.lower_bound, "note": plan.note}
         return Groups.planned(examples, plan)
 
@@ -133,7 +137,7 @@ class Packer(Grouper):
             held[-1:] = (allowed & (fill < 1) & (groups.counts != plan.max_examples))[-1:]
         else:
             emptiest = np.argsort(fill, kind="stable")
-            emptiest = emptiest[(allowed & (fill < 1))[emptiest]]
+            emptiest = emptiest[(allowed & (fill < _FULL_ENOUGH))[emptiest]]
             held[emptiest[np.cumsum(groups.counts[emptiest]) <= budget]] = True
             held[emptiest[:1]] |= groups.counts[emptiest[:1]] != plan.max_examples
         # The last window needs examples to spread over the packs that even the count.

@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 from datasets import Features, List, Value
 
+from hf_packing import columns as c
 from hf_packing.errors import SetupError
 from hf_packing.record import FORMAT_VERSION, check_version
 from hf_packing.tables.lists import Lists, is_number
@@ -47,7 +48,7 @@ class Job:
     def rows(self, stage: Stage, state: State) -> Iterator[dict[str, Any]]:
         with closing(self._remaining(stage, state)) as remaining:
             for table in remaining:
-                for row in _python_rows(table, self.features):
+                for row in _python_rows(table, self.features, bool(self.options.get("position_ids"))):
                     state["emitted"] += 1
                     yield row
 
@@ -87,18 +88,30 @@ class FailedJob(Job):
         raise self.error
 
 
-def _python_rows(table: pa.Table, features: Features) -> Iterator[dict[str, Any]]:
+def _python_rows(table: pa.Table, features: Features, has_own_positions: bool) -> Iterator[dict[str, Any]]:
     """Rows are made one at a time, so that a window's tokens never exist as Python objects all at once."""
     for batch in table.to_batches():
         columns: list[Any] = []
         for name, array in zip(batch.schema.names, batch.columns, strict=True):
             plain = pa.types.is_list(array.type) and is_number(array.type.value_type)
-            if plain and not array.null_count and not array.values.null_count:
+            if name == c.POSITION_IDS and has_own_positions:
+                columns.append(_positions(batch[c.SEQ_LENGTHS].to_pylist()))
+            elif plain and not array.null_count and not array.values.null_count:
                 columns.append(_number_lists(Lists.of(array)))
             else:
                 columns.append(features.decode_column(array.to_pylist(), name))
         for values in zip(*columns, strict=True):
             yield dict(zip(batch.schema.names, values, strict=True))
+
+
+def _positions(packs: list[list[int]]) -> Iterator[list[int]]:
+    """Slices of one list share their integers, which is several times cheaper than making each anew."""
+    counting = list(range(max(map(max, packs), default=0)))
+    for lengths in packs:
+        positions = []
+        for length in lengths:
+            positions += counting[:length]
+        yield positions
 
 
 def _number_lists(lists: Lists) -> Iterator[list[Any]]:

@@ -87,7 +87,7 @@ class WindowJob(Job):
         examples = Examples.concat(parts or [grouper.no_examples])
         source = Source([carry, rows] if carry is not None and held_over else [rows])
 
-        groups = grouper.plan(examples, (self.options["seed"], books.windows, *seeds), books.record)
+        groups = grouper.plan(examples, (self.options["seed"], books.windows, *seeds), books.record, books.ended)
         held = np.zeros(len(groups), bool)
         if not books.ended:
             held = grouper.hold_back(groups, self._may_wait(groups, waits, len(examples) > held_over), self._budget)

@@ -3,11 +3,11 @@
 ``multiprocess.Pool`` reads its input without bound, and waits for ever on a killed worker.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
 import traceback
-from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
 from typing import Any
@@ -36,24 +36,37 @@ def ordered_map(
         yield from (convert(*task) for task in tasks)
         return
     workers: list[_Worker] = []
-    busy: deque[_Worker] = deque()
+    finished: dict[int, pa.Table | Exception] = {}
+    numbered, sent, turn = enumerate(tasks), 0, 0
     try:
-        for task in tasks:
-            if len(workers) < num_proc:
-                workers.append(worker := _Worker(convert, workers))
-                result = None
-            else:
-                worker = busy.popleft()
-                result = worker.receive(workers)
-            worker.send(*task)
-            busy.append(worker)
-            if result is not None:
-                yield result
-        while busy:
-            yield busy.popleft().receive(workers)
+        while True:
+            # A quick worker may run ahead of a slow one, but only so far.
+            while sent - turn < 2 * num_proc and sum(worker.number is not None for worker in workers) < num_proc:
+                if (task := next(numbered, None)) is None:
+                    break
+                if all(worker.number is not None for worker in workers):
+                    workers.append(_Worker(convert, workers))
+                next(worker for worker in workers if worker.number is None).send(task[0], *task[1])
+                sent += 1
+            if turn == sent:
+                return
+            if turn not in finished:
+                finished.update(_collect(workers))
+                continue
+            result = finished.pop(turn)
+            if isinstance(result, Exception):
+                raise result
+            turn += 1
+            yield result
     finally:
         for worker in workers:
             worker.stop()
+
+
+def _collect(workers: list["_Worker"]) -> dict[int, pa.Table | Exception]:
+    """Wait for at least one result. A dead worker's pipe is ready too."""
+    ready = wait([end for worker in workers for end in (worker.pipe, worker.process.sentinel)])
+    return dict(worker.receive() for worker in workers if worker.pipe in ready or worker.process.sentinel in ready)
 
 
 class _Worker:
@@ -64,21 +77,24 @@ class _Worker:
         self.process = multiprocess.Process(target=_serve, args=(convert, theirs, inherited), daemon=True)
         self.process.start()
         theirs.close()
+        #: Of the task that it is busy with.
+        self.number: int | None = None
 
-    def send(self, chunk: Any, first_row: int) -> None:
+    def send(self, number: int, chunk: Any, first_row: int) -> None:
+        self.number = number
         try:
             self.pipe.send((to_bytes(chunk) if isinstance(chunk, pa.Table) else chunk, first_row))
         except OSError as error:
             raise self._died() from error
 
-    def receive(self, workers: list["_Worker"]) -> pa.Table:
-        ready = wait([self.pipe, *(worker.process.sentinel for worker in workers)])
-        if self.pipe not in ready:
-            raise next(worker for worker in workers if worker.process.sentinel in ready)._died()
+    def receive(self) -> tuple[int, pa.Table | Exception]:
+        number, self.number = self.number, None
+        if number is None or not self.pipe.poll():
+            raise self._died()
         try:
             failure = self.pipe.recv()
             if failure is None:
-                return from_bytes(self.pipe.recv_bytes())
+                return number, from_bytes(self.pipe.recv_bytes())
         except (EOFError, OSError) as error:
             raise self._died() from error
         pickled, trace = failure
@@ -86,8 +102,9 @@ class _Worker:
         try:
             original = dill.loads(pickled)
         except Exception:
-            raise remote from None
-        raise original from remote
+            return number, remote
+        original.__cause__ = remote
+        return number, original
 
     def stop(self) -> None:
         self.process.kill()
@@ -104,6 +121,7 @@ class _Worker:
 def _serve(convert: Convert, pipe: Any, inherited: list[Any]) -> None:
     for end in inherited:
         end.close()
+    gc.freeze()  # or each collection would walk, and so copy, all that was inherited
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops its workers
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     with suppress(EOFError, ConnectionError):

@@ -32,6 +32,20 @@ def probe_call(name: str, value: str) -> Message:
     }
 
 
+def _is_plain(message: Message) -> bool:
+    return len(message) == 2 and type(message.get("content")) is str
+
+
+def _compile(source: str) -> Any:
+    """transformers' own sandboxed template, or None where it does not offer that or the source is broken."""
+    from transformers.utils import chat_template_utils
+
+    try:
+        return chat_template_utils._compile_jinja_template(source)
+    except Exception:
+        return None
+
+
 class Renderer:
     """One template with one set of its options."""
 
@@ -45,6 +59,9 @@ class Renderer:
         self._tokenizer = tokenizer
         self._is_standard = type(tokenizer).apply_chat_template is PreTrainedTokenizerBase.apply_chat_template
         self._options = {**tokenizer.special_tokens_map, **options} if self._is_standard else options
+        self._variables = {"tools": None, "documents": None, **self._options}
+        is_simple = self._is_standard and all(isinstance(value, str | int | None) for value in self._options.values())
+        self._compiled = _compile(source) if is_simple else None
         self._wants_parts = False
         self._call_style = _CallStyle()
         self._learn_dialect()
@@ -53,7 +70,9 @@ class Renderer:
         arguments = {"tools": tools, "chat_template": source or self.source, "add_generation_prompt": prompt}
         messages = self._in_dialect(messages)
         try:
-            # Going past apply_chat_template spares it collecting the special tokens for every row.
+            # apply_chat_template would collect the special tokens and copy the messages for every row.
+            if self._compiled and not source and tools is None and all(map(_is_plain, messages)):
+                return str(self._compiled.render(self._variables, messages=messages, add_generation_prompt=prompt))
             if self._is_standard:
                 return str(self._render_jinja([messages], **arguments, **self._options)[0][0])
             return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **arguments, **self._options))
