@@ -89,6 +89,8 @@ for name, sizes in [(place.split("/")[-1], load_rows(place)) for place in args.i
     ratios = np.array(sizes["width"]) / np.array(sizes["height"])
     spaced = grid[np.abs(np.log(grid[:, None] / np.geomspace(0.5, 2, 8))).argmin(axis=0)]
     by = [hp.AspectRatio(("width", "height"), size=1024, num_buckets=count) for count in (None, 8)]
-    full, fitted = (f"{hp.report(sizes.bucket(batch_size=BATCH, by=choice)).crop:.2%}" for choice in by)
+    full, fitted = (
+        f"{hp.report(sizes.bucket(batch_size=BATCH, by=choice, keep_in_memory=True)).crop:.2%}" for choice in by
+    )
     rows.append([name, mean_crop(ratios, grid), full, mean_crop(ratios, spaced), fitted])
 print_table(["mean crop at 1024", "max-area grid", "bucket", "8 evenly spaced, 1:2 to 2:1", "8 fitted"], rows)

@@ -50,7 +50,7 @@ def medians(actions: dict[str, Callable[[], float]], repeats: int) -> dict[str, 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
     def cell(value: Any) -> str:
-        return f"{value:,}" if isinstance(value, int) else f"{value:.2f}" if isinstance(value, float) else str(value)
+        return f"{value:,}" if type(value) is int else f"{value:.2f}" if isinstance(value, float) else str(value)
 
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(map(cell, row)) + " |", flush=True)

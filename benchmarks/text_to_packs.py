@@ -20,7 +20,7 @@ import hf_packing as hp
 options = parser(__doc__)
 options.add_argument("--chats", nargs="*", help="files or Hub names")
 options.add_argument("--texts", nargs="*", help="files or Hub names with a text column")
-options.add_argument("--times", type=int, nargs="*", default=[1, 10], help="run on this many copies of the data")
+options.add_argument("--times", type=int, nargs="*", default=[1, 10], help="run on this many copies of the chats")
 options.add_argument("--repeats", type=int, default=3)
 args = options.parse_args()
 
@@ -73,7 +73,7 @@ for label, data, name in [
     ("chats", load_chats(args.chats), SMOL),
     ("documents", concatenate_datasets(texts), "openai-community/gpt2"),
 ]:
-    for copies in args.times:
+    for copies in args.times if name == SMOL else [1]:
         source, counts = concatenate_datasets([data] * copies), (None, os.cpu_count())
         actions = {f"{who} {n}": partial(cold, side, source, name, n) for who, side in sides.items() for n in counts}
         times = medians(actions, args.repeats if copies == 1 else 1)

@@ -146,6 +146,8 @@ def test_train_on_and_weights(smol):
     row["messages"][3]["weight"] = 0
     assert runs(smol, row) == ["b" + END]
     assert runs(smol, row, train_on="all") == text(smol, row).split("d" + END)
+    row["messages"][3] = {"role": "assistant", "content": "d", "loss": False}
+    assert runs(smol, row) == ["b" + END]
     assert hp.ChatTemplate(smol)(chat("only a question"))["drop_reason"] == "no supervised tokens"
 
 

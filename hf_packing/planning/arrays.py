@@ -11,7 +11,6 @@ from hf_packing.errors import SetupError
 Ints = NDArray[np.int64]
 Seed = int | Sequence[int]
 _SHORT_RUN = 200
-_CACHE_ITEMS = 2**16
 
 
 def as_lengths(lengths: ArrayLike, name: str = "lengths") -> Ints:
@@ -36,9 +35,7 @@ def ranges(starts: Ints | int, sizes: Ints) -> Ints:
     """The concatenation of ``range(start, start + size)`` for each pair."""
     offsets = offsets_of(sizes)
     result = np.repeat(starts - offsets[:-1], sizes)
-    for start in range(0, len(result), _CACHE_ITEMS):  # in pieces, to spare a second array of full size
-        piece = result[start : start + _CACHE_ITEMS]
-        piece += np.arange(start, start + len(piece))
+    result += np.arange(offsets[-1])
     return result
 
 
@@ -58,8 +55,8 @@ def blocks(sizes: NDArray[Any], budget: int) -> list[tuple[int, int]]:
 
 
 def sorted_within(values: Ints, counts: Ints) -> Ints:
-    """Sort each of the consecutive groups of a permutation."""
-    bits = np.uint64(len(values).bit_length())
+    """Sort each of the consecutive groups of some row numbers."""
+    bits = np.uint64(int(values.max()).bit_length())
     words = np.repeat(np.arange(len(counts), dtype=np.uint64) << bits, counts)
     words |= values.view(np.uint64)
     words.sort(kind="stable")  # quick on what is nearly in order

@@ -19,6 +19,7 @@ from hf_packing.planning.patterns import assign_rows, histogram_of
 from hf_packing.planning.tight import tight
 
 STRATEGIES = ("tight", "bfd", "sequential", "wrap", "optimal")
+_PACKS_AT_A_TIME = 2**14
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,17 +123,21 @@ def make_plan(lengths: Ints, target_lengths: Ints | None, options: PlanOptions, 
 
 
 def _shuffled(rows: Ints, counts: Ints, shuffler: Shuffler) -> tuple[Ints, Ints]:
+    """Packs in random order, each with its examples in the order of the data."""
     # With a pack's start and size in one word, one shuffle moves both.
     bits = int(counts.max()).bit_length()
     words = shuffler.shuffle(offsets_of(counts)[:-1] << bits | counts)
     counts = words & ((1 << bits) - 1)
-    words >>= bits
-    return rows.take(ranges(words, counts)), counts
+    offsets, shuffled = offsets_of(counts), np.empty_like(rows)
+    for start in range(0, len(counts), _PACKS_AT_A_TIME):  # small enough to stay in the processor's cache
+        stop = min(start + _PACKS_AT_A_TIME, len(counts))
+        places = ranges(words[start:stop] >> bits, counts[start:stop])
+        shuffled[offsets[start] : offsets[stop]] = sorted_within(rows.take(places), counts[start:stop])
+    return shuffled, counts
 
 
 def _mixed_plan(rows: Ints, counts: Ints, shuffler: Shuffler, bound: int, note: str | None) -> Plan:
-    """Packs in random order, each with its examples in the order of the data."""
-    rows, counts = _shuffled(sorted_within(rows, counts), counts, shuffler)
+    rows, counts = _shuffled(rows, counts, shuffler)
     return Plan(rows, offsets_of(counts), bound, note=note)
 
 

@@ -9,7 +9,7 @@ from hf_packing.planning.subset_sum import fullest_subset
 
 # A step whose costliest pack is within this share of its mean is left as it is.
 _LEVEL_ENOUGH = 1.003
-_TRADES_PER_RANK = 8
+_TRADES_PER_RANK = 64
 _MAX_STEPS = 3_000_000
 
 
@@ -37,10 +37,11 @@ def _cost(pack: Ints, lengths: Ints) -> int:
 
 
 def _trade(packs: list[Ints], lengths: Ints, shuffler: Shuffler) -> int:
-    """Divide the costliest and the cheapest pack anew, at the same sums, while that helps. Returns the work spent."""
+    """Divide the costliest pack and a cheap one anew, at the same sums, while that helps. Returns the work spent."""
     costs, work = np.array([_cost(pack, lengths) for pack in packs]), 0
-    for _ in range(_TRADES_PER_RANK * len(packs)):
-        high, low = int(costs.argmax()), int(costs.argmin())
+    for attempt in range(_TRADES_PER_RANK * len(packs)):
+        by_cost = np.argsort(costs, kind="stable")
+        high, low = int(by_cost[-1]), int(by_cost[attempt % max(1, len(packs) // 2)])
         if costs[high] <= _LEVEL_ENOUGH * costs.mean():
             break
         pool = np.concatenate([packs[high], packs[low]])

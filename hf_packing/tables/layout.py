@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 ALWAYS_PER_TOKEN = (c.INPUT_IDS, c.LABELS, *c.LOSS_MASKS, "token_type_ids", "special_tokens_mask")
 _REBUILT = (c.ATTENTION_MASK, c.POSITION_IDS)
+_SAMPLE_TOKENS = 4096
 BOOKKEEPING = (*c.NOTES, c.SEQ_LENGTHS, c.TARGET_SEQ_LENGTHS)
 
 
@@ -128,7 +129,7 @@ def _integer_type(name: str, kind: pa.DataType) -> pa.DataType:
 def _labels_are_classes(sample: pa.RecordBatch) -> bool:
     """Token classification: most labels differ from their tokens, and all lie below the largest token id."""
     ids, labels = Lists.of(sample[c.INPUT_IDS]), Lists.of(sample[c.LABELS])
-    lengths = np.where(ids.lengths == labels.lengths, ids.lengths, 0)
+    lengths = np.where(ids.lengths == labels.lengths, np.minimum(ids.lengths, _SAMPLE_TOKENS), 0)
     tokens, targets = ids.numbers()[ranges(ids.starts, lengths)], labels.numbers()[ranges(labels.starts, lengths)]
     trained = targets.astype(np.int64) != c.IGNORE
     return bool(trained.any() and (tokens != targets)[trained].mean() > 0.5 and targets.max() < tokens.max())

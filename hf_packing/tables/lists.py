@@ -66,7 +66,8 @@ def any_between(flags: NDArray[np.bool_], starts: Ints, stops: Ints) -> NDArray[
 
 def one_batch(table: pa.Table) -> pa.RecordBatch:
     """A small table as a single batch."""
-    return pa.RecordBatch.from_arrays([column.combine_chunks() for column in table.columns], schema=table.schema)
+    arrays = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
+    return pa.RecordBatch.from_arrays(arrays, schema=table.schema)
 
 
 def to_buffer(table: pa.Table) -> pa.Buffer:
@@ -90,7 +91,21 @@ def to_text(table: pa.Table) -> str:
     return pybase64.b64encode_as_string(to_buffer(table))
 
 
-def from_text(text: str) -> pa.Table:
+class LazyText:
+    """A table in a live state. ``state_dict()`` copies the state, and only then is it turned into text."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self.table = table
+        self.text: str | None = None
+
+    def __deepcopy__(self, memo: Any) -> str:
+        self.text = self.text or to_text(self.table)
+        return self.text
+
+
+def from_text(text: str | LazyText) -> pa.Table:
+    if isinstance(text, LazyText):
+        return text.table
     table = from_bytes(pybase64.b64decode(text, validate=True))
     table.validate(full=True)
     return table

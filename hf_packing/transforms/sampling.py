@@ -18,6 +18,7 @@ from hf_packing.transforms.resumable import FailedJob, Job
 #: A stream that has given nothing usable after this many rows is refused, since it may be endless.
 MAX_LEADING_FAILURES = 100_000
 SAMPLE_ROWS = 100
+_SAMPLE_BYTES = 2**26
 
 
 class Sample(NamedTuple):
@@ -28,10 +29,16 @@ class Sample(NamedTuple):
 def cached_sample(dataset: Dataset, needs_tokens: bool = True) -> Sample:
     batch = one_batch(dataset.features.arrow_schema.empty_table())
     for table in dataset.with_format("arrow").iter(SAMPLE_ROWS):
-        batch = one_batch(table)
+        batch = _bounded(table)
         if not needs_tokens or c.INPUT_IDS not in dataset.features or has_tokens(batch):
             break
     return Sample(batch, dataset.features)
+
+
+def _bounded(table: pa.Table) -> pa.RecordBatch:
+    """Joining chunks copies them, so of very long rows only the first chunk is taken."""
+    batches = table.to_batches()
+    return one_batch(table) if table.nbytes < _SAMPLE_BYTES else next(filter(has_tokens, batches), batches[0])
 
 
 def stream_sample(stream: IterableDataset, rows: int, needs_tokens: bool = True) -> Sample:

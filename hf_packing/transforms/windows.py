@@ -18,7 +18,7 @@ from hf_packing.planning.arrays import Ints
 from hf_packing.record import Record
 from hf_packing.tables.build import example_table
 from hf_packing.tables.examples import Examples, Groups
-from hf_packing.tables.lists import from_text, one_batch, to_text
+from hf_packing.tables.lists import LazyText, from_text, one_batch
 from hf_packing.tables.measure import measure
 from hf_packing.tables.source import Source
 from hf_packing.transforms.grouper import Grouper
@@ -71,7 +71,7 @@ class WindowJob(Job):
                 ready, carried = self._window(books, carry, rows, reader.row - len(chunk), stage.seeds)
                 carry = one_batch(carried)
                 self._account(books, ready, is_shard=bool(stage.shards))
-                texts = {"books": books.to_json(), "ready": to_text(ready), "carry": to_text(carried)}
+                texts = {"books": books.to_json(), "ready": LazyText(ready), "carry": LazyText(carried)}
                 yield ready, {"position": reader.position(), **texts}
 
     def _window(

@@ -105,6 +105,8 @@ def _read_message(item: Message, keys_were_merged: bool) -> Message:
         message["tool_calls"] = [_read_call(without_nulls(call) if keys_were_merged else call) for call in calls]
     elif "content" not in message:
         raise RowError("missing content", f"in a message of the {role}")
+    if message.get("loss") is False:  # ms-swift's spelling
+        message["weight"] = 0
     if message.get("weight", 1) not in (0, 1):
         raise RowError("weight is neither 0 nor 1", repr(message["weight"]))
     return message
