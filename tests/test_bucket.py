@@ -227,3 +227,15 @@ def test_caching_and_empty_input(tmp_path):
 def test_bad_options(kind, options, message):
     with pytest.raises(hp.PackingError, match=message):
         list(kind(numbered([3])).bucket(**options))
+
+
+def test_the_budget_counts_tokens_whatever_the_rows_are_grouped_by(kind):
+    rows = kind(numbered([2, 9, 2, 9]).add_column("score", [0.1, 0.2, 0.3, 0.4]))
+    assert sorted(batch["score"] for batch in rows.bucket(max_tokens=18, by="score")) == [[0.1, 0.2], [0.3, 0.4]]
+
+
+def test_loss_masks_become_labels(kind):
+    columns = {"input_ids": [[1, 2, 3, 0]], "completion_mask": [[0, 1, 1, 1]], "attention_mask": [[1, 1, 1, 0]]}
+    rows = Dataset.from_dict(columns)
+    assert [batch["labels"] for batch in kind(rows).bucket(batch_size=1)] == [[[-100, 2, 3]]]
+    assert hp.report(rows).trained_tokens == 2

@@ -279,3 +279,17 @@ def test_an_unknown_shape(smol):
 )
 def test_reasons(smol, message, reason):
     assert hp.ChatTemplate(smol)({"messages": [*chat("q")["messages"], message]})["drop_reason"] == reason
+
+
+def test_merged_keys_in_a_completions_arguments(smol):
+    answers = [with_schema({}, {key: "x"})["messages"][1:] for key in ("city", "isbn")]
+    rows = Dataset.from_list([{"prompt": "q", "completion": answer} for answer in answers])
+    template = hp.ChatTemplate(smol, chat_template=WITH_TOOLS)
+    for encoded in (rows.map(template), hp.encode(rows.to_iterable_dataset(), template)):
+        assert not any("null" in smol.decode(row["input_ids"]) for row in encoded)
+
+
+def test_no_part_of_a_prompt_is_left_out(smol):
+    for prompt, extra, answer in [("instruction", "input", "response"), ("prompt", "context", "completion")]:
+        assert text(smol, {prompt: "a", extra: "b", answer: "c"}) == text(smol, chat("a\n\nb", "c"))
+    assert runs(smol, chat("a", "b", "c") | {"completion": "d"}) == ["d" + END]

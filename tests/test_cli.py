@@ -55,6 +55,7 @@ FILES = {
     "rows.jsonl.gz": gzip.compress(lines(PAIRS).encode()),
     "rows.csv": 'prompt,completion\n"a , b ",NA\né ,007\n',
     "excel.csv": "\ufeffMy data;\r\n\r\nPROMPT; Completion\r\na , b ;NA\r\n;\r\n\r\né ;007\r\n",
+    "typed.csv": 'completion, prompt\nNA, "a , b "\n007, é \n',
     "rows.tsv": "completion\tprompt\tnote\nNA\ta , b \t\n007\té \tx\n",
 }
 
@@ -89,7 +90,7 @@ def test_each_template_is_picked_from_the_columns(cli, mode, tmp_path):
         assert expected in cli(f"pack {arguments} --tokenizer chat --max-length 32 --output out{number} {mode}")[1]
     assert hp.report(load_from_disk("out0")).dropped == {"missing content": 1}
     assert texts(load_from_disk("out1")) == ["a b </s>", "b </s>"]
-    assert load_from_disk("out3")[0]["target_seq_lengths"] == [2]
+    assert load_from_disk("out3")[0]["target_seq_lengths"] == [3]
     assert load_from_disk("out4").num_rows == {"train": 1, "dev": 1}
     cli(f"pack tokens --max-length 3 --overflow split --format parquet --output parquet {mode}")
     assert {split: r.rows for split, r in hp.report(hp.load_packed("parquet")).items()} == {"train": 2, "dev": 1}
@@ -172,3 +173,11 @@ def test_preview_reads_without_colour(cli, gpt2):
     assert cli("preview out --tokenizer gpt2")[0].splitlines()[3:] == expected[:3]
     cli("preview out --tokenizer base", fails="vocabulary differs")
     cli("preview out --tokenizer gpt2 --start 5", fails="no row 5")
+
+
+def test_a_stray_quote_joins_no_rows(cli):
+    content = 'prompt\tcompletion\n"a \tb\na \tb\na "b" \ta\n'
+    write("rows.tsv", content)
+    assert "3 from 3 rows" in cli("pack rows.tsv --tokenizer base --max-length 16 --output out")[0]
+    write("rows.csv", content.replace("\t", ","))
+    cli("pack rows.csv --tokenizer base --max-length 16 --output other", fails="line 4")

@@ -232,3 +232,15 @@ def test_import_needs_no_torch_and_overwrites_nothing():
         print(datasets.Dataset.pack, datasets.Dataset.bucket is hp.bucket, "torch" in sys.modules)
     """
     assert run_python(code) == "theirs True False"
+
+
+def test_packs_that_have_only_positions(kind):
+    columns = {"input_ids": [[1, 2, 3, 4], [5], [0, 6, 7]], "position_ids": [[0, 1, 0, 0], [0], [1, 0, 1]]}
+    rows = Dataset.from_dict(columns | {"attention_mask": [[1] * 4, [1], [0, 1, 1]]})
+    assert examples_of(kind(rows).pack(8)) == [[1, 2], [3], [4], [5], [6, 7]]
+
+
+def test_a_piece_without_labels_counts_as_cut(kind):
+    rows = Dataset.from_dict({"input_ids": [list(range(1, 10))], "labels": [[-100] * 5 + [6, 7, 8, 9]]})
+    _, report = consumed(kind(rows).pack(4, overflow="split"))
+    assert (report.dropped, report.tokens, report.truncated_tokens) == ({}, 5, 4)

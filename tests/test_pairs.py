@@ -149,3 +149,10 @@ def test_pairs_are_never_taken_for_per_token_labels(kind, t5):
     for options in ({"strategy": "wrap"}, {"overflow": "split"}):
         with pytest.raises(hp.SetupError, match=r"wrap|split"):
             rows.pack(8, max_target_length=8, **options)
+
+
+def test_a_tokenizer_that_adds_no_eos(gpt2):
+    encoding = hp.Seq2SeqTemplate(gpt2, max_target_length=2, overflow="truncate").encode(
+        {"source": "a", "target": "b c d"}
+    )
+    assert [gpt2.decode(ids) for ids in encoding.values()] == ["a<|endoftext|>", "b<|endoftext|>"]

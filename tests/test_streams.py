@@ -276,3 +276,24 @@ def test_the_report_counts_so_far():
     resumed.load_state_dict(state)
     list(resumed)
     assert hp.report(resumed).examples == 57 and "not ended" not in str(hp.report(resumed))
+
+
+@pytest.mark.parametrize(
+    ("first", "later"),
+    [
+        ({"k": 1}, {"k": 0.5}),
+        ({"k": None}, {"k": "x"}),
+        ({"k": {"a": 1}}, {"k": {"a": 1, "b": 2}}),
+        ({"w": [1, 1]}, {"w": [0.5, 0.5]}),
+        ({}, {"completion_mask": [0, 1]}),
+    ],
+)
+def test_a_value_that_does_not_fit_the_first_rows_is_not_bent(first, later):
+    rows = [{"input_ids": [1, 2], "k": 0} | values for values in [first] * 20 + [later]]
+    with pytest.raises(hp.DataError, match=repr(next(iter(later)))):
+        list(packed(generated(rows), keep_columns=["k"]))
+
+
+def test_arrays_and_lists_of_any_integer_type_mix():
+    rows = [{"input_ids": ids} for ids in (np.array([1, 2], np.uint16), np.array([3], np.int64), [4])]
+    assert examples_of(packed(generated(rows))) == [[1, 2], [3], [4]]

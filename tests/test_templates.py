@@ -1,5 +1,6 @@
 import copy
 import pickle
+from datetime import datetime
 from typing import ClassVar
 
 import pytest
@@ -187,3 +188,16 @@ def test_a_tokenizer_that_changes_is_noticed(gpt2):
     tokenizer.add_tokens(["<new>"])
     with pytest.raises(hp.SetupError, match="tokens were added"):
         template.encode({"text": "<new>"})
+
+
+def test_values_that_only_look_like_text(gpt2):
+    rows = IterableDataset.from_generator(
+        lambda: iter([{"text": "a"}, {"text": float("nan")}, {"text": datetime(2020, 1, 2)}, {}])
+    )
+    reasons = [row["drop_reason"] for row in rows.map(hp.TextTemplate(gpt2))]
+    assert reasons == ["", "missing text", "text was loaded as a timestamp, not as text", "empty row"]
+
+
+def test_several_examples_in_a_row_keep_boundaries_that_trainer_keeps():
+    template = hp.TextTemplate(word_tokenizer("ab"), max_length=3, overflow="split")
+    assert template.encode({"text": "a a a a"})["position_ids"] == [0, 1, 2, 0, 1]

@@ -48,6 +48,8 @@ def _explain(error: BaseException) -> str:
         return f"cannot read the input: {_explain(error.__cause__)}"
     if isinstance(error, UnicodeError):
         return f"the input is not in the expected encoding ({error}); pass --encoding"
+    if "corresponds to no data" in str(error):
+        return "the input has no rows"
     if hasattr(error, "format_message"):
         return str(error.format_message())
     return str(error) if isinstance(error, PackingError | OSError | ImportError) else f"{type(error).__name__}: {error}"

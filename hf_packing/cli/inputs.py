@@ -95,29 +95,45 @@ class Input:
         found = []
         for separator in _SEPARATORS:
             with file.open(encoding=self.encoding, newline="") as text:
-                rows = list(islice(csv.reader(text, delimiter=separator), _MAX_TITLE_ROWS + 2))
+                rows = list(islice(csv.reader(text, delimiter=separator), _MAX_TITLE_ROWS))
             header = next((index for index, row in enumerate(rows) if any(row) and is_header(row)), None)
             if header is not None:
-                found.append((-len(rows[header]), header, _SEPARATORS.index(separator), rows[header:]))
+                found.append((-len(rows[header]), header, _SEPARATORS.index(separator), rows[header]))
         if not found:
             first = next((row for row in rows if row), [])
             raise SetupError(
                 f"no row near the top of {file} names columns that a template reads; "
                 f"the first is {'|'.join(first)[:200]!r}"
             )
-        _, header, separator_index, (names, *body) = min(found)
-        # pandas would take a surplus first field for an index, and shift every column.
-        if any(len(row) > len(names) for row in body):
-            raise DataError(
-                f"{file} has rows with more fields than its header: put texts that hold the separator in quotes"
-            )
+        _, header, separator_index, names = min(found)
+        separator = _SEPARATORS[separator_index]
+        # A header typed as `prompt, completion` shows that the space belongs to the separator.
+        spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
+        quoting = self._quoting(file, separator, spaced, header, len(names))
         names = [name or f"unnamed {index}" for index, name in enumerate(names)]
         if len(set(names)) < len(names):
             raise DataError(f"{file} has two columns of one name: {names}")
         # Every cell stays text, so that "007" and "NA" are trained as they are written.
         features = Features({name: Value("string") for name in names})
-        options = {"sep": _SEPARATORS[separator_index], "skiprows": header + 1, "header": None, "names": names}
-        return {**options, "features": features, "keep_default_na": False}
+        options = {"sep": separator, "quoting": quoting, "skiprows": header + 1, "header": None, "names": names}
+        return {**options, "features": features, "keep_default_na": False, "skipinitialspace": spaced}
+
+    def _quoting(self, file: Path, separator: str, spaced: bool, header: int, width: int) -> int:
+        """pandas joins rows at a stray quote, and takes a surplus field for an index, both in silence."""
+        problem = ""
+        # Tab-separated files are often written with no quoting at all.
+        choices: list[Any] = [csv.QUOTE_MINIMAL, *[csv.QUOTE_NONE] * (separator == "\t")]
+        for quoting in choices:
+            with file.open(encoding=self.encoding, newline="") as text:
+                reader = csv.reader(text, delimiter=separator, quoting=quoting, skipinitialspace=spaced, strict=True)
+                try:
+                    widths = (len(row) for row in islice(reader, header + 1, None))
+                    if (fields := next((count for count in widths if count > width), None)) is not None:
+                        raise csv.Error(f"it has {fields} fields, more fields than its header")
+                    return int(quoting)
+                except csv.Error as error:
+                    problem = f"line {reader.line_num}: {error}"
+        raise DataError(f"{file}, {problem}; put texts that hold a separator in quotes, and double their own quotes")
 
 
 def _suffix(file: Path) -> str:

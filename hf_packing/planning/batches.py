@@ -35,20 +35,26 @@ class Batches(NamedTuple):
 
 
 def plan_batches(
-    buckets: NDArray[Any] | None, sides: NDArray[Any], limits: BatchLimits, shuffler: Shuffler, jitter: bool = True
+    buckets: NDArray[Any] | None,
+    sides: NDArray[Any],
+    limits: BatchLimits,
+    shuffler: Shuffler,
+    jitter: bool = True,
+    alike: NDArray[Any] | None = None,
 ) -> Batches:
     """Batches in random order, each within one bucket and made of examples of like size.
 
     ``buckets`` has a row for each example, equal where they may share a batch. ``sides`` has the sizes
-    that they are padded from: source, and target or zero.
+    that they are padded from: source, and target or zero. ``alike`` gives other sizes to group by.
     """
     if not len(sides):
         return Batches(np.zeros(0, np.int64), np.zeros(1, np.int64), np.zeros(0, np.int64))
     ids = np.zeros(len(sides), np.int64) if buckets is None else _number(buckets)
-    totals = sides.sum(axis=1).astype(np.float64)
+    alike = sides if alike is None else alike
+    totals = alike.sum(axis=1).astype(np.float64)
     keys = totals
     if jitter:
-        step = 1.0 if sides.dtype.kind == "i" else 0.0
+        step = 1.0 if alike.dtype.kind == "i" else 0.0
         keys = totals + (2 * shuffler.uniform(len(sides)) - 1) * (np.abs(totals) * _JITTER + 0.6 * step)
     order = shuffler.permutation(len(sides))
     order = order[np.lexsort((sides[order, 0] * (not jitter), keys[order], ids[order]))]
@@ -56,7 +62,7 @@ def plan_batches(
     counts, room = [], []
     for start, stop in zip(edges.tolist(), edges[1:].tolist(), strict=False):
         members = order[start:stop]
-        if sides[members, 1].any():
+        if alike[members, 1].any():
             members[:] = members[_in_strips(sides[members], limits)]
         sizes, last_room = _cut(sides[members], limits)
         counts += sizes

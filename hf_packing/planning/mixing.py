@@ -1,11 +1,26 @@
-"""New pack-mates where swapping examples of equal length would change little."""
+"""Mixing a plan: the order of its packs, and who shares them."""
 
 import numpy as np
 
-from hf_packing.planning.arrays import Ints, Shuffler, offsets_of
+from hf_packing.planning.arrays import Ints, Shuffler, offsets_of, ranges, sorted_within
 from hf_packing.planning.subset_sum import fullest_subset, step_cost
 
 _MAX_STEPS = 200_000
+_PACKS_AT_A_TIME = 2**14
+
+
+def shuffle_packs(rows: Ints, counts: Ints, shuffler: Shuffler) -> tuple[Ints, Ints]:
+    """Packs in random order, each with its examples in the order of the data."""
+    # With a pack's start and size in one word, one shuffle moves both.
+    bits = int(counts.max()).bit_length()
+    words = shuffler.shuffle(offsets_of(counts)[:-1] << bits | counts)
+    counts = words & ((1 << bits) - 1)
+    offsets, shuffled = offsets_of(counts), np.empty_like(rows)
+    for start in range(0, len(counts), _PACKS_AT_A_TIME):  # small enough to stay in the processor's cache
+        stop = min(start + _PACKS_AT_A_TIME, len(counts))
+        places = ranges(words[start:stop] >> bits, counts[start:stop])
+        shuffled[offsets[start] : offsets[stop]] = sorted_within(rows.take(places), counts[start:stop])
+    return shuffled, counts
 
 
 def remix(rows: Ints, counts: Ints, lengths: Ints, max_examples: int | None, shuffler: Shuffler) -> tuple[Ints, Ints]:

@@ -9,17 +9,16 @@ from numpy.typing import ArrayLike
 
 from hf_packing.errors import MAX_PACK_TOKENS, DataError, SetupError, check_choice, check_int, check_optional_int
 from hf_packing.planning import ordered
-from hf_packing.planning.arrays import Ints, Seed, Shuffler, as_lengths, offsets_of, ranges, sorted_within
+from hf_packing.planning.arrays import Ints, Seed, Shuffler, as_lengths, offsets_of
 from hf_packing.planning.best_fit import best_fit
 from hf_packing.planning.bounds import lower_bound
-from hf_packing.planning.mixing import remix
+from hf_packing.planning.mixing import remix, shuffle_packs
 from hf_packing.planning.optimal import optimal
 from hf_packing.planning.pairs import pack_pairs
 from hf_packing.planning.patterns import assign_rows, histogram_of
 from hf_packing.planning.tight import tight
 
 STRATEGIES = ("tight", "bfd", "sequential", "wrap", "optimal")
-_PACKS_AT_A_TIME = 2**14
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,26 +117,12 @@ def make_plan(lengths: Ints, target_lengths: Ints | None, options: PlanOptions, 
         patterns, bound, note = optimal(histogram, capacity, max_examples, bound)
     rows, counts = assign_rows(patterns, lengths, shuffler)
     if len(lengths) < 1.3 * len(histogram):
-        rows, counts = remix(*_shuffled(rows, counts, shuffler), lengths, max_examples, shuffler)
+        rows, counts = remix(*shuffle_packs(rows, counts, shuffler), lengths, max_examples, shuffler)
     return _mixed_plan(rows, counts, shuffler, bound, note)
 
 
-def _shuffled(rows: Ints, counts: Ints, shuffler: Shuffler) -> tuple[Ints, Ints]:
-    """Packs in random order, each with its examples in the order of the data."""
-    # With a pack's start and size in one word, one shuffle moves both.
-    bits = int(counts.max()).bit_length()
-    words = shuffler.shuffle(offsets_of(counts)[:-1] << bits | counts)
-    counts = words & ((1 << bits) - 1)
-    offsets, shuffled = offsets_of(counts), np.empty_like(rows)
-    for start in range(0, len(counts), _PACKS_AT_A_TIME):  # small enough to stay in the processor's cache
-        stop = min(start + _PACKS_AT_A_TIME, len(counts))
-        places = ranges(words[start:stop] >> bits, counts[start:stop])
-        shuffled[offsets[start] : offsets[stop]] = sorted_within(rows.take(places), counts[start:stop])
-    return shuffled, counts
-
-
 def _mixed_plan(rows: Ints, counts: Ints, shuffler: Shuffler, bound: int, note: str | None) -> Plan:
-    rows, counts = _shuffled(rows, counts, shuffler)
+    rows, counts = shuffle_packs(rows, counts, shuffler)
     return Plan(rows, offsets_of(counts), bound, note=note)
 
 

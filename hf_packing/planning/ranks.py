@@ -4,12 +4,14 @@ import heapq
 
 import numpy as np
 
-from hf_packing.planning.arrays import Ints, Shuffler, group_sums
+from hf_packing.planning.arrays import Ints, Shuffler, group_sums, offsets_of, ranges
+from hf_packing.planning.mixing import remix
 from hf_packing.planning.subset_sum import fullest_subset
 
 # A step whose costliest pack is within this share of its mean is left as it is.
 _LEVEL_ENOUGH = 1.003
-_TRADES_PER_RANK = 64
+_MIXING_ROUNDS = 3
+_TRADES_PER_RANK = 32
 _MAX_STEPS = 3_000_000
 
 
@@ -17,6 +19,13 @@ def level_steps(
     lengths: Ints, indices: Ints, offsets: Ints, ranks: int, capacity: int, shuffler: Shuffler
 ) -> list[list[Ints]]:
     """Steps in random order, each a pack for every rank, of like attention cost: the sum of squared lengths."""
+    # The planner puts like lengths together, and such packs have nothing to trade.
+    for _ in range(_MIXING_ROUNDS if ranks > 1 else 0):
+        rising = np.argsort(group_sums(lengths[indices] ** 2, offsets), kind="stable")
+        order = np.column_stack([rising, rising[::-1]]).ravel()[: len(rising)]  # the cheapest beside the costliest
+        counts = np.diff(offsets)[order]
+        indices, counts = remix(indices[ranges(offsets[order], counts)], counts, lengths, None, shuffler)
+        offsets = offsets_of(counts)
     costs = group_sums(lengths[indices] ** 2, offsets)
     ties = shuffler.permutation(len(costs))
     by_cost = ties[np.argsort(costs[ties], kind="stable")].reshape(-1, ranks)

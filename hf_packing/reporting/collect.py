@@ -14,6 +14,7 @@ from hf_packing.planning.patterns import Histogram
 from hf_packing.record import Record, records_in
 from hf_packing.reporting.report import PADDED_BATCH_SIZE, Report
 from hf_packing.stamp import Stamp
+from hf_packing.tables.build import labelled_tokens
 from hf_packing.tables.layout import BOOKKEEPING, Layout, bucket_layout
 from hf_packing.tables.measure import Tally, checksum
 from hf_packing.tables.scan import Limits, find_examples
@@ -106,9 +107,10 @@ def _of_encoded(dataset: Dataset) -> Report:
     for batch, _, numbers in _scan(dataset, layout.inputs):
         examples = find_examples(batch, numbers, layout, Limits(), ledger)
         totals.update(examples=len(examples), tokens=int(examples.lengths.sum()))
-        if c.LABELS in layout.tokens:
-            totals["trained"] += int((batch[c.LABELS].flatten().to_numpy(zero_copy_only=False) != c.IGNORE).sum())
-    trained = totals["trained"] if c.LABELS in layout.tokens else totals["tokens"]
+        if layout.loss_columns:
+            labels = labelled_tokens(Source([batch]), layout, examples).get(c.LABELS)
+            totals["trained"] += int(np.count_nonzero(labels != c.IGNORE))
+    trained = totals["trained"] if layout.loss_columns else totals["tokens"]
     return Report(totals["examples"], totals["tokens"], trained, **_losses(ledger))
 
 

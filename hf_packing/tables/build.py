@@ -16,16 +16,10 @@ from hf_packing.tables.source import Source
 
 def packed_table(source: Source, layout: Layout, packs: Groups, position_ids: bool) -> pa.Table:
     examples, offsets = packs.examples, packs.offsets
-    values = _gather(source, layout, examples)
+    values = labelled_tokens(source, layout, examples)
     edges = offsets_of(examples.lengths)
-    if layout.loss_columns and not layout.paired:
-        labels = values[c.LABELS] if c.LABELS in values else values[c.INPUT_IDS].copy()
-        for name in c.LOSS_MASKS:
-            if name in values:
-                labels[to_numpy(pa.array(values[name]).cast(pa.bool_()).fill_null(False)) == 0] = c.IGNORE
-        if layout.mask_first_label:
-            labels[edges[:-1]] = c.IGNORE
-        values = {c.INPUT_IDS: values[c.INPUT_IDS], c.LABELS: labels, **values}
+    if layout.mask_first_label and c.LABELS in values:
+        values[c.LABELS][edges[:-1]] = c.IGNORE
     if position_ids:
         values[c.POSITION_IDS] = _positions(examples.lengths)
 
@@ -42,7 +36,7 @@ def packed_table(source: Source, layout: Layout, packs: Groups, position_ids: bo
 def batched_table(source: Source, layout: Layout, batches: Groups, is_filler: NDArray[np.bool_]) -> pa.Table:
     """One row for each batch, with every column a list."""
     examples = batches.examples
-    values = _gather(source, layout, examples)
+    values = labelled_tokens(source, layout, examples)
     if c.LABELS in values:
         # Trainer removes `is_filler` before a collator can see it.
         values[c.LABELS][np.repeat(is_filler, _places(layout, examples, c.LABELS)[1])] = c.IGNORE
@@ -66,6 +60,17 @@ def examples_in(table: pa.RecordBatch, layout: Layout) -> Examples:
         return Examples.whole_rows(np.ones(len(table), np.int64))
     targets = Lists.of(table[c.LABELS]).lengths if layout.paired else None
     return Examples.whole_rows(Lists.of(table[c.INPUT_IDS]).lengths, targets)
+
+
+def labelled_tokens(source: Source, layout: Layout, examples: Examples) -> dict[str, Any]:
+    """The per-token columns, flat, with the loss masks folded into ``labels``, since Trainer removes the masks."""
+    values = _gather(source, layout, examples)
+    if not layout.loss_columns or layout.paired or c.LABELS in layout.kept:
+        return values
+    labels = values[c.LABELS] if c.LABELS in values else values[c.INPUT_IDS].copy()
+    for name in values.keys() & c.LOSS_MASKS:
+        labels[to_numpy(pa.array(values[name]).cast(pa.bool_()).fill_null(False)) == 0] = c.IGNORE
+    return {c.INPUT_IDS: values[c.INPUT_IDS], c.LABELS: labels, **values}
 
 
 def _gather(source: Source, layout: Layout, examples: Examples) -> dict[str, Any]:

@@ -39,7 +39,7 @@ class Layout:
     @property
     def inputs(self) -> list[str]:
         """Every column that is read, where the data has it."""
-        return list(dict.fromkeys([*self.tokens, *self.kept, c.LABELS, c.ATTENTION_MASK, *BOOKKEEPING]))
+        return list(dict.fromkeys([*self.tokens, *self.kept, c.LABELS, *c.LOSS_MASKS, *_REBUILT, *BOOKKEEPING]))
 
 
 def pack_layout(sample: pa.RecordBatch, keep: Sequence[str], paired: bool, mask_first_label: bool | None) -> Layout:

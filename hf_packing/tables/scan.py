@@ -85,8 +85,12 @@ class _Scan:
     def _check_columns(self) -> None:
         for row in np.flatnonzero(self.lengths > MAX_ROW_TOKENS):
             self._refuse(row, f"it has {self.lengths[row]:,} tokens, and the limit for a row is {MAX_ROW_TOKENS:,}")
-        if c.LABELS not in (*self.layout.tokens, *self.layout.kept) and self._has(c.LABELS):
-            self._refuse(0, "`labels` appear only after the first rows; give every row labels, or none")
+        for name in (c.LABELS, *c.LOSS_MASKS):
+            if name not in (*self.layout.tokens, *self.layout.kept) and self._has(name):
+                row = np.argmax(to_numpy(self.batch[name].is_valid()))
+                self._refuse(
+                    row, f"values of {name!r} appear only after the first rows; give them to every row, or none"
+                )
         for name, lists in self.lists.items():
             if not (name == c.LABELS and self.layout.paired):
                 self._check_length(name, lists.lengths, self.usable)
@@ -142,7 +146,7 @@ class _Scan:
     def _separate(self, examples: Examples) -> Examples:
         """A row with ``seq_lengths`` holds several examples."""
         if not self._has(c.SEQ_LENGTHS):
-            return examples
+            return self._at_restarts(examples) if self._has(c.POSITION_IDS) and not self.layout.paired else examples
         counts, starts, lengths = self._pieces(c.SEQ_LENGTHS, examples.rows, examples.starts, examples.lengths)
         rows = np.repeat(examples.rows, counts)
         if examples.target_starts is None or examples.target_lengths is None:
@@ -151,6 +155,19 @@ class _Scan:
         for row in examples.rows[targets[0] != counts]:
             self._refuse(row, "seq_lengths and target_seq_lengths list different numbers of examples")
         return Examples(rows, starts, lengths, *targets[1:])
+
+    def _at_restarts(self, examples: Examples) -> Examples:
+        """Packs from elsewhere may show their examples only by ``position_ids``."""
+        positions = self._lists(c.POSITION_IDS)
+        self._check_length(c.POSITION_IDS, positions.lengths, self.usable)
+        values, firsts = positions.numbers(), positions.starts[examples.rows] + examples.starts
+        restarts = np.flatnonzero(values[1:] <= values[:-1]) + 1
+        low = np.searchsorted(restarts, firsts, "right")
+        counts = np.maximum(np.searchsorted(restarts, firsts + examples.lengths) - low, 0)
+        cuts, places = restarts[ranges(low, counts)], offsets_of(counts)
+        starts, stops = np.insert(cuts, places[:-1], firsts), np.insert(cuts, places[1:], firsts + examples.lengths)
+        rows = np.repeat(examples.rows, counts + 1)
+        return Examples(rows, starts - positions.starts[rows], stops - starts)
 
     def _pieces(self, name: str, rows: Ints, starts: Ints, totals: Ints) -> tuple[Ints, Ints, Ints]:
         listed = self._lists(name)
@@ -183,7 +200,9 @@ class _Scan:
         cuts = ranges(0, counts) * limit
         whole = examples[np.repeat(np.arange(len(examples)), counts)]
         pieces = Examples(whole.rows, whole.starts + cuts, np.minimum(whole.lengths - cuts, limit))
-        return self._drop(pieces, self._untrained(pieces, trained, False), c.NO_SUPERVISED_TOKENS)
+        untrained = self._untrained(pieces, trained, False)
+        self.ledger.truncated_tokens += int(pieces.lengths[untrained].sum())
+        return pieces[~untrained]
 
     def _fit_pairs(self, examples: Examples, limits: Limits) -> Examples:
         sides = (("lengths", "max_length"), ("target_lengths", "max_target_length"))

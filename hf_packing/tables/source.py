@@ -1,6 +1,7 @@
 """Random access to the rows and tokens of a chunked table, whose columns are never combined."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ class _Column(NamedTuple):
     #: Where each row starts among its batch's values.
     starts: Ints
     is_numpy: bool
+    has_floats: bool
 
 
 class Source:
@@ -50,13 +52,14 @@ class Source:
         """Join slices of a list column: one copy per slice. Plain numbers come back as a writable NumPy array."""
         if not len(rows):
             return np.zeros(0, kind.to_pandas_dtype()) if is_number(kind) else pa.array([], kind)
-        values, row_starts, is_numpy = self._column(name)
+        values, row_starts, is_numpy, has_floats = self._column(name)
         starts = row_starts[rows] + starts
         places = zip(self._batch_of(rows).tolist(), starts.tolist(), (starts + lengths).tolist(), strict=True)
         slices = [values[batch][start:stop] for batch, start, stop in places]
-        if is_numpy and is_number(kind):
+        would_round = has_floats and pa.types.is_integer(kind)
+        if is_numpy and is_number(kind) and not would_round:
             return np.concatenate(slices, dtype=kind.to_pandas_dtype(), casting="unsafe")
-        return pa.concat_arrays([_cast(name, pa.array(part), kind) for part in slices])
+        return pa.concat_arrays([cast_whole(name, pa.array(part), kind) for part in slices])
 
     def take(self, name: str, kind: pa.DataType, rows: Ints) -> pa.Array:
         """Whole values of a column, in the order of ``rows``."""
@@ -64,7 +67,9 @@ class Source:
         owners, firsts = np.unique(self._batch_of(rows[order]), return_index=True)
         parts = [pa.nulls(0, kind)]
         for owner, group in zip(owners.tolist(), np.split(rows[order], firsts[1:]), strict=False):
-            parts.append(_cast(name, self._array(self.batches[owner], name).take(group - self.first_rows[owner]), kind))
+            parts.append(
+                cast_whole(name, self._array(self.batches[owner], name).take(group - self.first_rows[owner]), kind)
+            )
         return pa.concat_arrays(parts).take(np.argsort(order))
 
     def _batch_of(self, rows: Ints) -> Ints:
@@ -83,16 +88,24 @@ class Source:
                 is_number(part.type) and not part.null_count for part in values
             )
             starts = np.concatenate([part.starts for part in lists])
-            self._columns[name] = _Column([part.numbers() for part in lists] if is_numpy else values, starts, is_numpy)
+            has_floats = any(pa.types.is_floating(part.type) and len(part) for part in values)
+            values = [part.numbers() for part in lists] if is_numpy else values
+            self._columns[name] = _Column(values, starts, is_numpy, has_floats)
         return self._columns[name]
 
 
-def _cast(name: str, array: pa.Array, kind: pa.DataType) -> pa.Array:
+def cast_whole(name: str, array: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Cast, unless a fraction or a field would be lost."""
     if array.type == kind:
         return array
-    try:
-        return array.cast(kind)
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
-        raise DataError(
-            f"column {name!r} began as {kind} and now holds {array.type}; give the stream its features with .cast"
-        ) from error
+    with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError):
+        if _field_paths(array.type) <= _field_paths(kind):
+            return array.cast(kind)
+    raise DataError(f"column {name!r} began as {kind} and now holds {array.type}; declare the stream's features")
+
+
+def _field_paths(kind: pa.DataType) -> set[tuple[str, ...]]:
+    if is_list(kind):
+        return _field_paths(kind.value_type)
+    fields = kind if pa.types.is_struct(kind) else ()
+    return {(field.name, *path) for field in fields for path in ((), *_field_paths(field.type))}

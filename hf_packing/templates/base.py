@@ -82,6 +82,9 @@ class Template:
             return data
         if not isinstance(data, Mapping):
             raise SetupError(f"a template takes a row or a batch as a dict, got {type(data).__name__}")
+        if not data:  # a stream without features may hold a literal {}
+            outcomes = self._settle([RowError("empty row")], [data], numbers)
+            return {name: column[0] for name, column in self._output(outcomes).items()}
         values = {name: plain(data[column]) for name, column in self._columns(list(data)).items()}
         batched = self._is_batch(data, values) if indices is None else not isinstance(indices, int)
         rows = (
@@ -116,7 +119,12 @@ class Template:
         return type(self).__qualname__
 
     def _list_columns(self) -> dict[str, str]:
-        return {**self.token_columns, **({c.SEQ_LENGTHS: "int32"} if self.overflow == "split" else {})}
+        # Trainer removes `seq_lengths`, so a row of several examples needs `position_ids` too.
+        boundaries = (c.POSITION_IDS, c.SEQ_LENGTHS) if self._makes_several() else ()
+        return {**self.token_columns, **dict.fromkeys(boundaries, "int32")}
+
+    def _makes_several(self) -> bool:
+        return self.overflow == "split"
 
     def _note_columns(self) -> dict[str, pa.DataType]:
         may_cut = {c.TRUNCATED_TOKENS: pa.int64()} if self.overflow not in ("drop", "error") else {}

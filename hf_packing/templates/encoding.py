@@ -39,6 +39,8 @@ class Encoding:
     def column(self, name: str) -> NDArray[Any]:
         if name == c.SEQ_LENGTHS:
             return np.array([len(example) for example in self.examples], np.int32)
+        if name == c.POSITION_IDS and name not in self.examples[0].columns:
+            return np.concatenate([np.arange(len(example), dtype=np.int32) for example in self.examples])
         if len(self.examples) == 1:
             return self.examples[0].columns[name]
         return np.concatenate([example.columns[name] for example in self.examples])
@@ -52,7 +54,7 @@ def from_mapping(output: Mapping[str, Any] | None, types: Mapping[str, str]) -> 
         raise RowError(c.EMPTY)
     if unknown := output.keys() - {*types, c.ATTENTION_MASK}:
         raise SetupError(f"the template returned {sorted(unknown)}; declare each in its `token_columns`, with a dtype")
-    types = {name: dtype for name, dtype in types.items() if name != c.SEQ_LENGTHS}
+    types = {name: dtype for name, dtype in types.items() if name not in (c.POSITION_IDS, c.SEQ_LENGTHS)}
     output = {c.LABELS: output.get(c.INPUT_IDS), **output}
     if missing := types.keys() - output.keys():
         raise SetupError(f"the template returned no {sorted(missing)}")

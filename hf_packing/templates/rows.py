@@ -1,7 +1,9 @@
 """Finding a template's columns in what ``datasets`` hands it."""
 
+import math
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
 from typing import Any
 
 from hf_packing.errors import RowError, SetupError
@@ -46,6 +48,8 @@ def plain(value: Any) -> Any:
     """Undo the NumPy and torch formats."""
     if hasattr(value, "tolist"):
         value = value.tolist()
+    if isinstance(value, float) and math.isnan(value):  # how pandas spells a missing text
+        return None
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list) and value and not isinstance(value[0], int):
@@ -58,9 +62,11 @@ def is_sequence(value: Any) -> bool:
 
 
 def text_of(row: Row, name: str) -> str:
-    value = row[name]
+    value = row[name] if isinstance(row[name], str) else plain(row[name])
     if value is None:
         raise RowError(f"missing {name}")
+    if isinstance(value, datetime):  # the JSON loader guessed, and the text as written is gone
+        raise RowError(f"{name} was loaded as a timestamp, not as text")
     if isinstance(value, list | dict | bytes):
         raise RowError(f"{name} is not text", f"it is {type(value).__name__}")
     return str(value)

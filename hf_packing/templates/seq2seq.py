@@ -11,6 +11,7 @@ from hf_packing.errors import DataError, SetupError, check_optional_int
 from hf_packing.templates.base import Outcome, Template, attempt
 from hf_packing.templates.encoding import Encoding, Example, too_long
 from hf_packing.templates.rows import Row, filled_text, require_columns
+from hf_packing.templates.tokenizer import document_marks
 
 
 class Seq2SeqTemplate(Template):
@@ -47,6 +48,10 @@ class Seq2SeqTemplate(Template):
         self.max_target_length = check_optional_int("max_target_length", max_target_length)
         self._languages = {"src_lang": source_lang, "tgt_lang": target_lang}
         self._set_languages()
+        # A decoder-only model's tokenizer adds no EOS, and a target without one never ends.
+        self._added_end: list[int] = []
+        if not set(self._tokenize("text_target", [""])[0]) - {self.tokenizer.bos_token_id}:
+            self._added_end = document_marks(self.tokenizer)[1]
         for side, name, limit in self._sides():
             if limit is not None and limit <= len(self._tokenize(side, [""])[0]):
                 raise SetupError(f"{name}={limit} leaves no room beside the special tokens")
@@ -88,7 +93,7 @@ class Seq2SeqTemplate(Template):
 
     def _tokenize(self, side: str, texts: list[str], **options: Any) -> list[list[int]]:
         ids: list[list[int]] = self.tokenizer(**{side: texts}, verbose=False, **options)["input_ids"] if texts else []
-        return ids
+        return [row + self._added_end for row in ids] if self._added_end else ids
 
     def _columns(self, names: Sequence[str]) -> dict[str, str]:
         return require_columns(names, [self.source, self.target], type(self).__name__)
@@ -115,7 +120,7 @@ class Seq2SeqTemplate(Template):
             if limit is not None and len(ids) > limit:
                 if self.overflow != "truncate":
                     raise too_long(len(ids), name, limit, self.overflow)
-                (ids,) = self._tokenize(side, [text], truncation=True, max_length=limit)
+                (ids,) = self._tokenize(side, [text], truncation=True, max_length=limit - len(self._added_end))
             kept.append(np.array(ids, np.int32))
         example = Example({c.INPUT_IDS: kept[0], c.LABELS: kept[1]})
         return Encoding([example], sum(map(len, sides)) - sum(map(len, kept)))

@@ -18,6 +18,8 @@ def packs_in(rows: Sequence[Row], extra: Sequence[str], paired: bool) -> list[Pa
     """Each packed row is a pack. Unpacked rows together are one."""
     if not rows:
         raise DataError("there are no rows to collate")
+    if c.IS_FILLER in rows[0]:
+        raise DataError("these rows are batches from bucket, which PaddingCollator takes")
     packs = [_examples_in(row, extra, paired) for row in rows]
     if not all(_has_boundaries(row) and c.DROP_REASON not in row for row in rows):
         packs = [[example for pack in packs for example in pack]]

@@ -10,6 +10,7 @@ from hf_packing import columns as c
 from hf_packing.errors import MAX_PACK_TOKENS, DataError, check_choice, check_optional_int
 from hf_packing.stamp import Stamp
 from hf_packing.templates.tokenizer import load_tokenizer
+from hf_packing.training.boundaries import refuse_lost_boundaries
 from hf_packing.training.rows import TOKEN_TYPE_IDS, Arrays, Row, padded, padded_width, target_array, token_arrays
 
 _SHAPE_COLUMNS = (c.BUCKET_LENGTH, c.BUCKET_TARGET_LENGTH, c.BUCKET_SIZE)
@@ -47,6 +48,7 @@ class PaddingCollator:
         examples = [example for row in given for example in _examples_in(row)]
         if not examples:
             raise DataError("there are no rows to collate")
+        refuse_lost_boundaries(examples)
         label = next((name for name in (c.LABELS, "label") if examples[0].get(name) is not None), None)
         per_example = label is not None and _is_per_example(examples[0][label], label)
         paired = (

@@ -136,13 +136,15 @@ class Bucketer(Grouper):
         return self._with_keys(super().find_again(carried), carried)
 
     def plan(self, examples: Examples, seed: Seed, record: Record, is_last: bool = True) -> Groups:
-        sides = self._sides(examples)
+        sides, alike = self._sides(examples), self._alike(examples)
         buckets: NDArray[Any] | None = self._keys(examples) if self.keys.kind == CATEGORY else None
         if isinstance(self.keys.by, AspectRatio):
             buckets = self.keys.by.assign(self._keys(examples), self._fit(examples))
         elif self.limits.num_buckets:
-            sides = buckets = padded_shapes(sides, self._fit(examples), self.limits.max_tokens)
-        batches = plan_batches(buckets, sides, self.limits, Shuffler(seed))
+            budget = None if self._groups_by_other_sizes else self.limits.max_tokens
+            alike = buckets = padded_shapes(alike, self._fit(examples), budget)
+            sides = sides if self._groups_by_other_sizes else buckets
+        batches = plan_batches(buckets, sides, self.limits, Shuffler(seed), alike=alike)
         facts = {"room": batches.room, "real": np.diff(batches.offsets)}
         if buckets is not None:
             facts["shape"] = buckets[batches.indices[batches.offsets[:-1]]]
@@ -185,8 +187,16 @@ class Bucketer(Grouper):
     def _keys(examples: Examples) -> NDArray[np.float64]:
         return np.zeros((0, 2)) if examples.keys is None else examples.keys
 
+    @property
+    def _groups_by_other_sizes(self) -> bool:
+        return self.keys.kind == SIZE and bool(self.layout.tokens)
+
+    def _alike(self, examples: Examples) -> NDArray[Any]:
+        return self._keys(examples) if self.keys.kind == SIZE else self._sides(examples)
+
     def _sides(self, examples: Examples) -> NDArray[Any]:
-        if self.keys.kind == SIZE:
+        """What ``max_tokens`` counts: tokens, where there are any."""
+        if self.keys.kind == SIZE and not self.layout.tokens:
             return self._keys(examples)
         targets = np.zeros(len(examples), np.int64) if examples.target_lengths is None else examples.target_lengths
         return np.column_stack([examples.lengths, targets])
@@ -196,4 +206,4 @@ class Bucketer(Grouper):
             return self.shapes
         if isinstance(self.keys.by, AspectRatio):
             return self.keys.by.fit(self._keys(examples), self.limits.num_buckets)
-        return fit_shapes(self._sides(examples), self.limits.num_buckets or 1)
+        return fit_shapes(self._alike(examples), self.limits.num_buckets or 1)

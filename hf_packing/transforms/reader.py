@@ -9,9 +9,11 @@ from typing import Any
 import pyarrow as pa
 from datasets import Features
 from datasets.arrow_writer import TypedSequence
+from datasets.features.features import require_storage_cast
 
 from hf_packing.errors import DataError
 from hf_packing.tables.lists import one_batch
+from hf_packing.tables.source import cast_whole
 from hf_packing.transforms.internals import Node, forgets_rows, started
 
 logger = logging.getLogger(__name__)
@@ -94,6 +96,8 @@ def as_batch(chunk: Chunk, names: Collection[str] | None, features: Features | N
     for name in dict.fromkeys(name for row in chunk for name in row if names is None or name in names):
         try:
             columns[name] = _to_arrow([row.get(name) for row in chunk], name, features or Features())
+        except DataError:
+            raise
         except (ValueError, TypeError, OverflowError, pa.ArrowException) as error:
             if names is not None:
                 raise DataError(f"column {name!r} holds values that do not share one type: {error}") from error
@@ -101,12 +105,15 @@ def as_batch(chunk: Chunk, names: Collection[str] | None, features: Features | N
 
 
 def _to_arrow(values: list[Any], name: str, features: Features) -> pa.Array:
-    if name in features:
+    if name in features and require_storage_cast(features[name]):  # images, classes and JSON have their own encoding
         return pa.array(TypedSequence(features.encode_column(values, name), type=features[name]))
     try:
-        return pa.array(values)
-    except (pa.ArrowInvalid, pa.ArrowTypeError):
-        return pa.array(TypedSequence(values))  # tensors and images
+        array = pa.array(values)
+    except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError):
+        # Tensors, images, or arrays of several types.
+        plain_values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
+        array = pa.array(TypedSequence(plain_values))
+    return cast_whole(name, array, features.arrow_schema.field(name).type) if name in features else array
 
 
 def features_of(chunk: Chunk, batch: pa.RecordBatch) -> Features:

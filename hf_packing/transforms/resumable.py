@@ -14,7 +14,7 @@ from hf_packing.record import FORMAT_VERSION, check_version
 from hf_packing.tables.lists import Lists, is_number
 from hf_packing.transforms.internals import Stage, State
 
-#: The fields of a state that a job fills in. A saved state has strings there, which ``datasets`` shares instead of copying.
+#: The fields of a state that a job fills in. Saved, they are strings, which ``datasets`` never copies.
 Checkpoint = dict[str, Any]
 Steps = Generator[tuple[pa.Table, Checkpoint], None, None]
 _FIELDS = ("position", "books", "ready", "carry")

@@ -8,15 +8,16 @@ from hf_packing.errors import RowError, SetupError
 from hf_packing.templates.chat.messages import Message, from_json, read_messages, read_tools
 from hf_packing.templates.rows import Row, filled_text, find_column, require_columns, text_of
 
+_BESIDE_A_PROMPT = ("input", "context", "history")
 # Each shape: the columns that it needs, then those that it may have.
 _SHAPES: list[tuple[tuple[str, ...], tuple[str, ...]]] = [
-    (("messages",), ()),
+    (("messages",), ("completion",)),
     (("conversations",), ()),
     (("conversation",), ()),
-    (("instruction", "output"), ("input", "history")),
-    (("instruction", "response"), ("context",)),
-    (("prompt", "completion"), ()),
-    (("prompt", "response"), ()),
+    (("instruction", "output"), _BESIDE_A_PROMPT),
+    (("instruction", "response"), _BESIDE_A_PROMPT),
+    (("prompt", "completion"), _BESIDE_A_PROMPT),
+    (("prompt", "response"), _BESIDE_A_PROMPT),
     (("question", "answer"), ()),
 ]
 _ANY_SHAPE = ("system", "tools", "chat_template_kwargs")
@@ -65,8 +66,11 @@ def read_conversation(row: Row) -> Conversation:
         if row[shape[0]] is None:
             raise RowError(f"missing {shape[0]}")
         messages = read_messages(from_json(row[shape[0]], shape[0]))
-    elif shape[0] == "instruction":
-        messages = _read_alpaca(row, shape[1])
+        if row.get("completion") and messages[-1]["role"] != "assistant":
+            first_answer = len(messages)
+            messages += _read_side(row, "completion", "assistant")
+    elif shape[0] == "instruction" or (isinstance(row[shape[0]], str) and any(map(row.get, _BESIDE_A_PROMPT))):
+        messages = _read_alpaca(row, *shape)
     else:
         messages = _read_side(row, shape[0], "user")
         first_answer = len(messages)
@@ -85,13 +89,13 @@ def _read_side(row: Row, name: str, role: str) -> list[Message]:
     return [{"role": role, "content": filled_text(row, name)}]
 
 
-def _read_alpaca(row: Row, answer: str) -> list[Message]:
+def _read_alpaca(row: Row, prompt: str, answer: str) -> list[Message]:
     turns = from_json(row.get("history") or [], "history")
     if not all(isinstance(turn, list | tuple) and len(turn) == 2 for turn in turns):
         raise RowError("history is not a list of [prompt, answer] pairs")
-    parts = [text_of(row, name) for name in ("instruction", "input", "context") if row.get(name) not in (None, "")]
+    parts = [text_of(row, name) for name in (prompt, "input", "context") if row.get(name) not in (None, "")]
     if not parts:
-        raise RowError("missing instruction")
+        raise RowError(f"missing {prompt}")
     turns = [*turns, ["\n\n".join(parts), filled_text(row, answer)]]
     roles = ("user", "assistant")
     return read_messages([{"role": r, "content": text} for turn in turns for r, text in zip(roles, turn, strict=True)])

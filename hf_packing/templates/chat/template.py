@@ -15,7 +15,7 @@ from hf_packing.templates.chat.shapes import Conversation, find_chat_columns, re
 from hf_packing.templates.encoding import Example
 from hf_packing.templates.engine import Text, Tokens
 from hf_packing.templates.rendered import RenderedTemplate, Rendering
-from hf_packing.templates.rows import Row, find_column
+from hf_packing.templates.rows import Row
 from hf_packing.templates.tokenizer import backend_of
 
 TRAIN_ON = ("assistant", "last", "all")
@@ -120,16 +120,16 @@ class ChatTemplate(RenderedTemplate):
 
     def _restore(self, rows: Sequence[Row], schema: pa.Schema) -> Sequence[Row]:
         # A struct cannot tell a null from a key that only other rows have. JSON can.
-        column = find_column(schema.names, "tools")
-        if column is None or "arrow.json" in str(schema.field(column).type):
-            return rows
-        return [{**row, "tools": without_nulls(row.get("tools"))} for row in rows]
+        types = {name: str(schema.field(column).type) for name, column in self._columns(schema.names).items()}
+        has_schemas = [name for name, kind in types.items() if name == "tools" or "arguments" in kind]
+        merged = [name for name in has_schemas if "arrow.json" not in types[name]]
+        return [{**row, **{name: without_nulls(row[name]) for name in merged}} for row in rows] if merged else rows
 
     def _recipe(self) -> object:
         return self._sources, self.chat_template_kwargs, self.train_on, self.per_turn, self.markers
 
-    def _list_columns(self) -> dict[str, str]:
-        return super()._list_columns() | ({c.SEQ_LENGTHS: "int32"} if self.per_turn else {})
+    def _makes_several(self) -> bool:
+        return self.per_turn or super()._makes_several()
 
     def _note_columns(self) -> dict[str, pa.DataType]:
         return super()._note_columns() | {c.HAS_MARKERS: pa.bool_()}
