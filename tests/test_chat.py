@@ -293,3 +293,9 @@ def test_no_part_of_a_prompt_is_left_out(smol):
     for prompt, extra, answer in [("instruction", "input", "response"), ("prompt", "context", "completion")]:
         assert text(smol, {prompt: "a", extra: "b", answer: "c"}) == text(smol, chat("a\n\nb", "c"))
     assert runs(smol, chat("a", "b", "c") | {"completion": "d"}) == ["d" + END]
+
+
+def test_consecutive_answers_in_a_template_with_no_generation_prompt(smol):
+    source = "{% for m in messages %}{{ {'role': m.role, 'content': m.content} | tojson }}{{ eos_token }}{% endfor %}"
+    messages = [{"role": role, "content": role[0]} for role in ("user", "assistant", "assistant")]
+    assert runs(smol, {"messages": messages}, chat_template=source) == ['a"}' + END] * 2

@@ -297,3 +297,16 @@ def test_a_value_that_does_not_fit_the_first_rows_is_not_bent(first, later):
 def test_arrays_and_lists_of_any_integer_type_mix():
     rows = [{"input_ids": ids} for ids in (np.array([1, 2], np.uint16), np.array([3], np.int64), [4])]
     assert examples_of(packed(generated(rows))) == [[1, 2], [3], [4]]
+
+
+def test_python_rows_equal_the_arrow_rows():
+    for seed in range(60):
+        rng, rows = np.random.default_rng(seed), []
+        for length in rng.choice([0, 1, 40, 90], 12):
+            ids = rng.integers(1, 999, length)
+            labels = ids.copy() + (seed % 10 == 0)
+            labels[: rng.choice([0, 1, 20, 99])] = labels[rng.choice([30, 99]) :] = -100
+            rows.append({"input_ids": ids.tolist(), "labels": labels.tolist()})
+        encoded = hp.encode(generated(rows), same)
+        for stream in (encoded, encoded.pack(200, strategy="wrap", mask_first_label=True)):
+            assert list(stream) == [row for table in stream.with_format("arrow") for row in table.to_pylist()]

@@ -107,7 +107,7 @@ def _without_headers(text: str, turns: list[Turn], runs: list[_Run], grammar: Gr
 def _turn_start(text: str, position: int, previous_role: str, run: _Run, grammar: Grammar) -> int:
     opening = grammar.openings.get(previous_role, grammar.openings["user"])
     start = _skip_space(text, position, run.start)
-    prompt = opening.prompt
+    prompt = max(opening.prompt, opening.required, key=len)  # a template may have no generation prompt
     if not text.startswith(opening.required, start, run.start):
         start = text.rfind(opening.header, position, run.start)
         if start < 0 and previous_role == "assistant" and not _has_words(text[position : run.start], run):
