@@ -33,14 +33,18 @@ if TYPE_CHECKING:
     from hf_packing.training.collators.packed import PackedCollator as PackedCollator
     from hf_packing.training.collators.padding import PaddingCollator as PaddingCollator
     from hf_packing.training.even_steps import even_steps as even_steps
-    from hf_packing.training.isolation.seq2seq import enable_packed_pairs as enable_packed_pairs
+    from hf_packing.training.prepare import enable_packed_pairs as enable_packed_pairs
+    from hf_packing.training.prepare import prepare as prepare
+    from hf_packing.training.prepare import unprepare as unprepare
     from hf_packing.training.verify import verify as verify
 
 # These need torch. They load on first use, and stay out of `__all__` so that `import *` works without it.
 _NEED_TORCH = {
     "PackedCollator": "collators.packed",
     "PaddingCollator": "collators.padding",
-    "enable_packed_pairs": "isolation.seq2seq",
+    "enable_packed_pairs": "prepare",
+    "prepare": "prepare",
+    "unprepare": "prepare",
     "even_steps": "even_steps",
     "verify": "verify",
 }

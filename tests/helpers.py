@@ -1,6 +1,7 @@
 import itertools
 import json
 import random
+import socket
 import subprocess
 import sys
 import textwrap
@@ -134,3 +135,24 @@ def assert_resumes(make, epoch=0, every=1, plain=lambda row: row):
         assert head + [plain(row) for row in iterator] == rows[done:], f"resumed after {done}"
         assert head + [plain(row) for row in opened(second)] == rows[done:], f"resumed after {done}, and again"
     return rows
+
+
+def on_two_ranks(program):
+    """Runs it in two processes of one gloo group. It is given `rank`, and leaves what it found in `results`."""
+    before = """
+    import json, os, socket, sys, torch, hf_packing as hp
+
+    os.environ["GLOO_SOCKET_IFNAME"] = socket.if_nameindex()[0][1]  # loopback
+    rank, port = map(int, sys.argv[1:])
+    torch.distributed.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+    """
+    after = """
+    print(json.dumps(results), flush=True)
+    torch.distributed.barrier()
+    # A normal exit can abort, if one of gloo's threads is still running while Python shuts down.
+    os._exit(0)
+    """
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    processes = [start_python(before + program + after, rank, port) for rank in range(2)]
+    return [json.loads(finish(process).splitlines()[-1]) for process in processes]

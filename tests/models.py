@@ -21,6 +21,8 @@ BART = {
     for side in ("encoder", "decoder")
     for name, size in [("layers", 1), ("attention_heads", 2), ("ffn_dim", 32)]
 }
+MAMBA = {"num_heads": 8, "head_dim": 8, "n_groups": 1, "state_size": 8, "chunk_size": 8}
+LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
 CONFIGS = {
     "llama": LLAMA,
     "qwen2": LLAMA,
@@ -35,9 +37,17 @@ CONFIGS = {
     "bart": {**SEQ2SEQ, **BART, "scale_embedding": True},
     "mbart": {**SEQ2SEQ, **BART},
     "bloom": {"vocab_size": 100, "hidden_size": 32, "n_layer": 1, "n_head": 2},
+    "deberta-v2": {**SIZES, "relative_attention": True, "position_buckets": 8},
+    "gpt_oss": {**LLAMA, "head_dim": 16, "sliding_window": 4, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "gemma2": {**LLAMA, "head_dim": 16, "sliding_window": 4, "attn_logit_softcapping": 1.0},
+    "lfm2": {**LLAMA, "layer_types": ["conv", "full_attention"]},
+    "mamba2": {"vocab_size": 100, "hidden_size": 32, "num_hidden_layers": 2, **MAMBA},
+    "qwen3_5_text": {**LLAMA, **LINEAR, "head_dim": 16, "layer_types": ["linear_attention", "full_attention"]},
 }
-DECODERS = ["llama", "qwen2", "mistral", "gemma3_text", "gpt2", "opt"]
-ENCODERS = ["bert", "roberta", "modernbert"]
+DECODERS = ["llama", "qwen2", "mistral", "gemma3_text", "gpt2", "opt", "gpt_oss", "gemma2", "bloom"]
+DECODERS += ["lfm2", "mamba2", "qwen3_5_text"]
+ENCODERS = ["bert", "roberta", "modernbert", "deberta-v2"]
+EAGER_ONLY = ["gpt_oss", "gemma2", "bloom", "mamba2", "deberta-v2"]
 PAIRED = ["t5", "bart", "mbart"]
 
 
@@ -49,6 +59,7 @@ def tiny(name, attention="sdpa", head=None, **overrides):
     config.initializer_range = config.init_std = 0.2
     config.classifier_dropout = 0.0
     head = head or ("MaskedLM" if name in ENCODERS else "Seq2SeqLM" if name in PAIRED else "CausalLM")
+    attention = "eager" if name in EAGER_ONLY else attention
     torch.manual_seed(0)
     return getattr(transformers, f"AutoModelFor{head}").from_config(config, attn_implementation=attention)
 
@@ -100,3 +111,9 @@ def one_by_one(model, rows, shifted):
     loss = sum(output.loss * count for output, count in zip(outputs, counts, strict=True)) / sum(counts)
     loss.backward()
     return [output.logits[0].detach() for output in outputs], loss.item(), gradients(model)
+
+
+def packed_step(model, batch):
+    loss = model(**batch).loss
+    loss.backward()
+    return loss.item(), gradients(model)

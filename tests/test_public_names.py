@@ -41,4 +41,9 @@ def test_the_released_flags_remain():
 
 
 def test_nothing_is_exported_by_accident():
-    assert {*hp.__all__, *hp._NEED_TORCH} - RELEASED["names"].keys() == {"__version__", "load_rows"}
+    assert {*hp.__all__, *hp._NEED_TORCH} - RELEASED["names"].keys() == {
+        "__version__",
+        "load_rows",
+        "prepare",
+        "unprepare",
+    }

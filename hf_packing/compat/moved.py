@@ -20,7 +20,7 @@ MOVED = {
     "training.architecture": "training.isolation.architecture",
     "training.packed_collator": "training.collators.packed",
     "training.padding_collator": "training.collators.padding",
-    "training.seq2seq": "training.isolation.seq2seq",
+    "training.seq2seq": "training.stored_pairs",
 }
 
 

@@ -1,5 +1,6 @@
 """The private names of transformers that this library uses. ``tests/compat`` pins them."""
 
+import copy
 from typing import TYPE_CHECKING, Any
 
 from jinja2 import Environment
@@ -67,3 +68,19 @@ def without_source_vocabulary(tokenizer: "PreTrainedTokenizerBase") -> "PreTrain
     slim = object.__new__(type(tokenizer))
     vars(slim).update({name: value for name, value in vars(tokenizer).items() if name not in ("_vocab", "_merges")})
     return slim
+
+
+def with_default_attention(config: "PreTrainedConfig") -> "PreTrainedConfig":
+    """A copy that asks for no kernel."""
+    copied = copy.deepcopy(config)
+    copied._attn_implementation = None
+    return copied
+
+
+def checkpoints_reentrantly(model: "PreTrainedModel") -> bool:
+    functions = [
+        getattr(module, "_gradient_checkpointing_func", None)
+        for module in model.modules()
+        if getattr(module, "gradient_checkpointing", False)
+    ]
+    return any(getattr(function, "keywords", {}).get("use_reentrant", True) for function in functions)

@@ -8,6 +8,7 @@ from torch import distributed
 
 from hf_packing.core import columns as c
 from hf_packing.core.errors import SetupError
+from hf_packing.training.isolation.tensors import NoLabels
 
 Batch = Mapping[str, Any]
 
@@ -48,8 +49,7 @@ class _EvenSteps:
             yield _idle(last) if batch is None else batch
 
     def _poll(self, mine: bool) -> list[bool]:
-        on_cpu = "gloo" in distributed.get_backend(self.group)
-        device = "cpu" if on_cpu else torch.device("cuda", torch.cuda.current_device())
+        device = device_of(self.group)
         flags = torch.zeros(distributed.get_world_size(self.group), dtype=torch.int32, device=device)
         flags[distributed.get_rank(self.group)] = mine
         distributed.all_reduce(flags, group=self.group)
@@ -59,22 +59,18 @@ class _EvenSteps:
         """A rank with no data at all needs another's batch to idle on."""
         holder = [None if batch is None else {k: v.cpu() if torch.is_tensor(v) else v for k, v in batch.items()}]
         source = owner if self.group is None else distributed.get_global_rank(self.group, owner)
-        distributed.broadcast_object_list(holder, source, self.group)
+        distributed.broadcast_object_list(holder, source, self.group, device_of(self.group))
         return holder[0]
 
 
+def device_of(group: "distributed.ProcessGroup | None") -> torch.device:
+    """Where the group's backend wants its tensors: the CPU if it can, or else this rank's accelerator."""
+    kinds = [pair.split(":")[0] for pair in distributed.get_backend_config(group).split(",")]
+    if "cpu" in kinds:
+        return torch.device("cpu")
+    bound = (group or distributed.group.WORLD).bound_device_id
+    return bound or torch.device(kinds[0], torch.get_device_module(kinds[0]).current_device())
+
+
 def _idle(batch: Any) -> dict[str, Any]:
-    return {**batch, c.LABELS: torch.full_like(batch[c.LABELS], c.IGNORE).as_subclass(_NoLabels)}
-
-
-class _NoLabels(torch.Tensor):  # type: ignore[misc]
-    """Labels that are all -100. Their mean cross-entropy would be 0/0, so it becomes the sum, for any model's head."""
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is not torch.nn.functional.cross_entropy:
-            return super().__torch_function__(function, types, args, kwargs)
-        options = {
-            name: "sum" if name == "reduction" and value == "mean" else value for name, value in (kwargs or {}).items()
-        }
-        return function(*(tensor.as_subclass(torch.Tensor) for tensor in args), **options)
+    return {**batch, c.LABELS: torch.full_like(batch[c.LABELS], c.IGNORE).as_subclass(NoLabels)}

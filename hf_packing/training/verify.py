@@ -14,12 +14,24 @@ from hf_packing.core.schema import INPUT, TARGET
 from hf_packing.training.collators.packed import PackedCollator
 from hf_packing.training.collators.packs import Pack, packs_in
 from hf_packing.training.collators.rows import Arrays, Batch, Row
-from hf_packing.training.isolation.architecture import architecture_of, config_of, unwrap
+from hf_packing.training.isolation.architecture import architecture_of, is_masked_lm
+from hf_packing.training.isolation.gradients import GradientSample, as_in_training
+from hf_packing.training.isolation.install import installation_of
+from hf_packing.training.isolation.parts import config_of, text_config_of, unwrap
+from hf_packing.training.isolation.running import (
+    FLOAT32_TOLERANCE,
+    cache_off,
+    error_of,
+    evaluating,
+    influence_tolerance,
+    outputs_of,
+    tolerance_of,
+)
 
 _T = TypeVar("_T")
 _ROWS_SEARCHED = 1000
-_TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 1e-2}
-_FLOAT32_TOLERANCE, _TF32_TOLERANCE = 1e-4, 1e-2
+#: Gradients have been through the model twice, and so has their rounding.
+_GRADIENT_ALLOWANCE = 2
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,8 @@ class Verification:
     #: The largest error of an example's outputs, relative to their spread.
     difference: float
     tolerance: float
+    #: The same for the gradients of all examples together. None if they were not compared.
+    gradient_difference: float | None = None
 
 
 def verify(
@@ -40,11 +54,13 @@ def verify(
     collator: Callable[[list[Batch]], Row] | None = None,
     num_packs: int = 2,
     tolerance: float | None = None,
+    gradients: bool = True,
 ) -> Verification:
-    """Check that each example gives the same outputs in its pack as alone, or raise ``IsolationError``.
+    """Check that each example gives the same outputs and gradients in its pack as alone, or raise ``IsolationError``.
 
     It also changes each pack's first example and checks that the others do not notice, which shows
     leaks that the rounding of half precision would hide. ``collator`` is ``PackedCollator(model)`` by default.
+    ``gradients=False`` saves the memory of a backward pass. The model's own ``.grad`` is left as it was.
     """
     if not isinstance(model, torch.nn.Module):
         raise SetupError(f"verify runs the model, so it needs the model itself, got {type(model).__name__}")
@@ -56,40 +72,60 @@ def verify(
     rows = [dict(row) for row in islice(shared, check_int("num_packs", num_packs))]
     if not rows:
         raise DataError(f"none of the first {_ROWS_SEARCHED} rows holds two examples, so there is nothing to verify")
+    if is_masked_lm(model):  # with nothing to predict, the collator masks nothing
+        rows = [{**row, c.LABELS: [c.IGNORE] * len(row[c.INPUT_IDS])} for row in rows]
     packs = packs_in(rows, [c.TOKEN_TYPE_IDS], predicted)
-    limit = tolerance or _default_tolerance(unwrap(model))
+    limit = tolerance or tolerance_of(unwrap(model))
     batch = collate(rows)
     places = _locate(batch, packs, predicted.tokens)
 
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        together = _outputs(model, batch)
-        pairs = zip(_flat(places), _flat(packs), strict=True)
-        difference = max(_error(together[place], _outputs(model, _alone(example))) for place, example in pairs)
-        changed = _outputs(model, _with_first_examples_changed(batch, packs))
-        influence = max(_error(changed[place], together[place]) for pack in places for place in pack[1:])
-    finally:
-        for module, training in modes:
-            module.training = training
-    # With the same shapes, rounding is nearly the same too, so this check can be stricter.
-    if not (difference <= limit and influence <= max(limit / 20, _FLOAT32_TOLERANCE)):
+    with evaluating(model):
+        with torch.no_grad():
+            difference = _compare_outputs(model, batch, packs, places, limit)
+        _check_first_labels(model, batch, places)
+        gradient_difference = _compare_gradients(unwrap(model), batch, packs, places, limit) if gradients else None
+    return Verification(len(packs), len(_flat(packs)), difference, limit, gradient_difference)
+
+
+def _compare_outputs(
+    model: torch.nn.Module, batch: Row, packs: list[Pack], places: list[list[slice]], limit: float
+) -> float:
+    together = _outputs(model, batch)
+    pairs = zip(_flat(places), _flat(packs), strict=True)
+    difference = max(error_of(together[place], _outputs_alone(model, example)) for place, example in pairs)
+    changed = _outputs(model, _with_first_examples_changed(batch, packs))
+    influence = max(error_of(changed[place], together[place]) for pack in places for place in pack[1:])
+    if difference > limit or influence > influence_tolerance(limit):
         fault = (
-            "examples see each other" if influence > _FLOAT32_TOLERANCE else "examples come out differently in a pack"
+            "examples see each other" if influence > FLOAT32_TOLERANCE else "examples come out differently in a pack"
         )
         raise IsolationError(
             f"{fault}: outputs differ by {difference:.2g} (tolerance {limit:.2g}). "
             f"Likely cause: {_cause(model, batch, places)}"
         )
-    _check_first_labels(model, batch, places)
-    return Verification(len(packs), len(_flat(packs)), difference, limit)
+    return difference
 
 
-def _default_tolerance(model: torch.nn.Module) -> float:
-    device = model.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else model.dtype
-    uses_tf32 = device == "cuda" and torch.get_float32_matmul_precision() != "highest"
-    return _TOLERANCES.get(dtype, _TF32_TOLERANCE if uses_tf32 else _FLOAT32_TOLERANCE)
+def _compare_gradients(
+    model: torch.nn.Module, batch: Row, packs: list[Pack], places: list[list[slice]], limit: float
+) -> float | None:
+    """None if the model has nothing to train."""
+    sample = GradientSample(model)
+    if not sample.weights or torch.is_inference_mode_enabled():
+        return None
+    with as_in_training(model):
+        outputs = _outputs(model, batch)
+        together = sample.of([torch.cat([outputs[place] for place in _flat(places)])])
+        del outputs
+        alone = sample.of(_outputs_alone(model, example) for example in _flat(packs))
+    difference = error_of(together, alone)
+    if difference > _GRADIENT_ALLOWANCE * limit:
+        raise IsolationError(
+            f"the outputs are right, but the gradients differ by {difference:.2g} (tolerance "
+            f"{_GRADIENT_ALLOWANCE * limit:.2g}). Likely cause: a backward pass that ignores the boundaries, as when a "
+            "checkpointed layer is run again without them"
+        )
+    return difference
 
 
 def _flat(nested: Sequence[Sequence[_T]]) -> list[_T]:
@@ -111,8 +147,9 @@ def _locate(batch: Row, packs: list[Pack], name: str) -> list[list[slice]]:
     return places
 
 
-def _alone(example: Arrays) -> Batch:
-    return {name: torch.from_numpy(values.astype(np.int64))[None] for name, values in example.items()}
+def _outputs_alone(model: torch.nn.Module, example: Arrays) -> torch.Tensor:
+    with cache_off(model):
+        return _outputs(model, {name: torch.from_numpy(ids.astype(np.int64))[None] for name, ids in example.items()})
 
 
 def _with_first_examples_changed(batch: Row, packs: list[Pack]) -> Batch:
@@ -125,22 +162,9 @@ def _with_first_examples_changed(batch: Row, packs: list[Pack]) -> Batch:
 
 def _outputs(model: torch.nn.Module, batch: Row) -> torch.Tensor:
     """One vector for each token of the flattened batch."""
-
-    def moved(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {name: moved(item) for name, item in value.items()}
-        return value.to(unwrap(model).device) if torch.is_tensor(value) else value
-
     needs_labels = config_of(model).is_encoder_decoder
-    with torch.no_grad():
-        outputs = model(**moved({name: value for name, value in batch.items() if needs_labels or name != c.LABELS}))
-    return (outputs["logits"] if "logits" in outputs else outputs[0]).flatten(0, 1)
-
-
-def _error(found: torch.Tensor, expected: torch.Tensor) -> float:
-    found, expected = found.float(), expected.float()
-    spread = expected.std() if expected.numel() > 2 else expected.abs().max()
-    return float(((found - expected).square().mean().sqrt() / spread.clamp(min=1e-12)).nan_to_num(float("inf")))
+    inputs = {name: value for name, value in batch.items() if needs_labels or name != c.LABELS}
+    return outputs_of(model, inputs).flatten(0, 1)
 
 
 def _check_first_labels(model: torch.nn.Module, batch: Row, places: list[list[slice]]) -> None:
@@ -170,10 +194,12 @@ def _cause(model: torch.nn.Module, batch: Row, places: list[list[slice]]) -> str
         return f"position_ids must restart at {architecture.position_start} for each example"
     if dimensions == 4 and not mask.is_floating_point():
         return "the 4D mask holds booleans, which eager attention adds to the scores; it must hold additive floats"
-    if dimensions == 4 and any(reach for _, reach in architecture.windows):
+    if dimensions == 4 and getattr(text_config_of(model), "sliding_window", None):
         return "one 4D mask overrides the model's sliding windows; it needs a mask for each type of layer"
     if mask is None and architecture.isolation == "mask":
         return "this model does not find examples from position_ids; it needs a 4D mask"
+    if mask is None and architecture.needs_preparing and installation_of(unwrap(model)) is None:
+        return "this model keeps examples apart only after hp.prepare(model)"
     if mask is None and batch.get("use_cache", getattr(config_of(model).get_text_config(), "use_cache", False)):
         return "the cache is on, which switches off the detection of packed rows; pass use_cache=False"
     return "a layer mixes tokens in a way that masks do not reach; use dataset.bucket(...) with PaddingCollator"

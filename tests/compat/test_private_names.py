@@ -67,3 +67,24 @@ def test_a_tokenizer_without_its_source_vocabulary(gpt2):
     slim = internals.without_source_vocabulary(gpt2)
     assert vars(gpt2).keys() - vars(slim).keys() == {"_vocab", "_merges"}
     assert internals.tokenizes_as_its_backend(slim) and slim("a b") == gpt2("a b")
+
+
+def test_a_config_without_its_kernel():
+    config = tiny("llama", "eager").config
+    assert internals.with_default_attention(config)._attn_implementation is None
+    assert internals.attention_implementation(config) == "eager"
+
+
+def test_which_checkpointing_a_model_uses():
+    model = tiny("llama")
+    assert not internals.checkpoints_reentrantly(model)
+    for reentrant in (True, False):
+        model.activation_checkpointing_enable({"use_reentrant": reentrant})
+        assert internals.checkpoints_reentrantly(model) == reentrant
+
+
+def test_a_replica_is_known_as_one():
+    from hf_packing.compat.torch import is_replica
+
+    model = tiny("llama")
+    assert is_replica(model._replicate_for_data_parallel()) and not is_replica(model)

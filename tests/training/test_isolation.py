@@ -11,6 +11,7 @@ from models import DECODERS, ENCODERS, PAIRED, examples, gradients, one_by_one, 
 
 import hf_packing as hp
 from hf_packing.training.isolation.masks import additive_mask
+from hf_packing.training.isolation.running import rounds_float32
 
 TWO = Dataset.from_dict({"input_ids": [[41, 42], [51, 52, 53]], "labels": [[41, 42], [51, 52, 53]]})
 CASES = [
@@ -81,7 +82,7 @@ def test_positions_start_where_the_models_do():
     assert batch["position_ids"].tolist() == [[2, 3, 4, 2, 3]]
 
 
-@pytest.mark.parametrize("name", ["llama", "bert"])
+@pytest.mark.parametrize("name", ["llama", "bert", "lfm2"])
 def test_the_batch_for_flash_attention(name, monkeypatch):
     """transformers' own FlashAttention path runs, with only the CUDA kernel replaced by plain attention."""
     from transformers import modeling_flash_attention_utils as flash
@@ -96,7 +97,8 @@ def test_the_batch_for_flash_attention(name, monkeypatch):
         return {"causal": is_causal}
 
     model, packed = tiny(name), examples().pack(40)
-    expected = model(**hp.PackedCollator(model)(list(packed))).loss
+    rows_with_positions = hp.PackedCollator(model)(list(packed))
+    expected = model(**rows_with_positions).loss
     model.config._attn_implementation = "flash_attention_2"
     monkeypatch.setattr(
         flash, "lazy_import_flash_attention", lambda _: ((None, kernel, None, None, None), (options, None))
@@ -107,7 +109,12 @@ def test_the_batch_for_flash_attention(name, monkeypatch):
         batch = hp.PackedCollator(model, **padding)(list(packed))
         assert len(batch["input_ids"]) == 1 and "attention_mask" not in batch
         assert model(**batch).loss.item() == pytest.approx(expected.item(), abs=1e-5)
-    batch = hp.PackedCollator(model)(list(TWO.pack(8)))
+    assert model(**rows_with_positions).loss.item() == pytest.approx(expected.item(), abs=1e-5)
+    with pytest.raises(hp.IsolationError, match="DataParallel"):
+        model(**batch | {"cu_seq_lens_q": batch["cu_seq_lens_q"].chunk(2)[0]})
+    with pytest.raises(hp.IsolationError, match="DataParallel"):
+        hp.PackedCollator(torch.nn.DataParallel(model))
+    batch = hp.PackedCollator(model)(list(TWO.remove_columns("labels").pack(8)))
     assert (batch["cu_seq_lens_q"].tolist(), batch["max_length_q"]) == ([0, 2, 5], 3)
     assert (
         flash.FlashAttentionKwargs.__annotations__.keys()
@@ -115,23 +122,31 @@ def test_the_batch_for_flash_attention(name, monkeypatch):
     )
 
 
-@pytest.mark.parametrize(
-    ("name", "settings"),
-    [
-        *[(name, {}) for name in ("bloom", "lfm2", "qwen3_5", "mamba2", "deberta-v2", "mobilebert", "longformer")],
-        ("falcon", {"alibi": True}),
-        ("bert", {"architectures": ["BertForSequenceClassification"]}),
-    ],
-)
-def test_models_that_cannot_be_isolated_are_refused(name, settings):
-    with pytest.raises(hp.IsolationError, match="bucket"):
-        hp.PackedCollator(transformers.AutoConfig.for_model(name, **settings))
+@pytest.mark.parametrize("name", ["bloom", "mamba2", "qwen3_5", "deberta-v2", "longformer"])
+def test_a_config_is_refused_where_the_model_must_be_prepared(name):
+    with pytest.raises(hp.IsolationError, match="Pass the model itself"):
+        hp.PackedCollator(transformers.AutoConfig.for_model(name))
+
+
+def test_a_head_with_one_output_for_each_row_is_refused():
+    config = transformers.BertConfig(architectures=["BertForMultipleChoice"])
+    for given in (config, tiny("bert", head="MultipleChoice")):
+        with pytest.raises(hp.IsolationError, match=r"one output for each row.*bucket"):
+            hp.PackedCollator(given)
+
+
+@pytest.mark.parametrize("name", ["mistral", "gemma3_text", "bert", "roberta", "modernbert"])
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_config_gives_a_batch_for_a_model_that_is_not_prepared(name, attention):
+    model = tiny(name, attention)
+    assert hp.verify(model, examples().pack(40), collator=hp.PackedCollator(model.config)).difference < 1e-4
+    assert "forward" not in vars(model)
 
 
 def test_wrapped_models_and_pickling():
     model = tiny("roberta")
     collate = pickle.loads(pickle.dumps(hp.PackedCollator(torch.nn.DataParallel(model))))
-    assert collate(list(TWO.pack(8)))["position_ids"].tolist() == [[2, 3, 2, 3, 4]]
+    assert collate([{"input_ids": [5] * 5, "seq_lengths": [2, 3]}])["position_ids"].tolist() == [[2, 3, 2, 3, 4]]
 
 
 def test_a_model_for_pairs_stays_an_ordinary_model(tmp_path):
@@ -180,7 +195,7 @@ BROKEN = {
 def test_verify_names_each_broken_set_up(cause, dtype):
     name, damage = BROKEN[cause]
     model, packed = tiny(name, "eager").to(dtype), examples().pack(24 if name == "gpt2" else 40)
-    collate = hp.PackedCollator(model)
+    collate = hp.PackedCollator(model.config)
     assert hp.verify(model, packed, collator=collate).examples >= 4
     with pytest.raises(hp.IsolationError, match=cause):
         hp.verify(model, packed, collator=lambda rows: damage(collate(rows)))
@@ -192,8 +207,8 @@ def test_verify_on_other_collators(smol):
     packed = examples().to_iterable_dataset().pack(40)
     theirs = DataCollatorForLanguageModeling(pad_token_id=0, padding_free=True)
     assert hp.verify(tiny("llama", use_cache=False), packed, collator=theirs).packs == 2
-    with pytest.raises(hp.IsolationError, match="takes no position_ids"):
-        hp.verify(tiny("bloom", "eager"), packed, collator=lambda rows: {"input_ids": theirs(rows)["input_ids"]})
+    with pytest.raises(hp.IsolationError, match=r"only after hp.prepare"):
+        hp.verify(tiny("bloom", "eager"), packed, collator=theirs)
     with pytest.raises(hp.DataError, match="nothing to verify"):
         hp.verify(tiny("llama"), examples())
 
@@ -212,3 +227,45 @@ def test_text_in_a_vision_language_model(name, attention):
     assert output.loss.item() == pytest.approx(loss, abs=1e-4)
     torch.testing.assert_close(gradients(model), grads, atol=1e-4, rtol=1e-4)
     assert hp.verify(model, rows.pack(40)).difference < 1e-4
+
+
+class LeaksBackwards(torch.autograd.Function):
+    @staticmethod
+    def forward(context, states):
+        return states.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient + 0.01 * gradient.roll(1, dims=1)
+
+
+@pytest.mark.parametrize("only_when_run_again", [False, True])
+def test_verify_finds_wrong_gradients_behind_right_outputs(only_when_run_again):
+    model, packed = tiny("llama"), examples().pack(40)
+    model.activation_checkpointing_enable({"use_reentrant": True})
+    model(input_ids=torch.tensor([[5, 6]])).logits.sum().backward()
+    before = [weight.grad.clone() for weight in model.parameters()]
+    assert hp.verify(model, packed).gradient_difference < 1e-5
+    assert all(torch.equal(weight.grad, was) for weight, was in zip(model.parameters(), before, strict=True))
+
+    def damage(module, inputs, states):
+        if not only_when_run_again:
+            return LeaksBackwards.apply(states)
+        is_run_again = torch._C._current_graph_task_id() != -1
+        return states + states.roll(1, dims=1) if is_run_again else states
+
+    model.model.layers[1].input_layernorm.register_forward_hook(damage)
+    assert hp.verify(model, packed, gradients=False).gradient_difference is None
+    with pytest.raises(hp.IsolationError, match="the gradients differ"):
+        hp.verify(model, packed)
+
+
+@pytest.mark.parametrize("owner", [torch.backends, torch.backends.cuda.matmul], ids=["all", "matmul"])
+def test_verify_with_the_newer_tf32_settings(owner):
+    assert not rounds_float32("cuda")
+    owner.fp32_precision = "tf32"
+    try:
+        assert rounds_float32("cuda")
+        assert hp.verify(tiny("llama"), examples().pack(40)).tolerance == 1e-4  # this model is on the CPU
+    finally:
+        owner.fp32_precision = "none"

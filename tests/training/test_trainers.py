@@ -1,13 +1,13 @@
-import json
-import socket
+from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import finish, start_python, word_tokenizer
-from models import examples, one_by_one, tiny
+from helpers import on_two_ranks, word_tokenizer
+from models import DECODERS, examples, one_by_one, tiny
 from transformers import Trainer, TrainingArguments
 
 import hf_packing as hp
+from hf_packing.training.even_steps import device_of
 
 ONE_STEP = {"max_steps": 1, "logging_steps": 1, "report_to": "none", "save_strategy": "no", "use_cpu": True}
 
@@ -18,7 +18,7 @@ def first_step(trainer):
 
 
 def expected_step(name, rows):
-    _, loss, grads = one_by_one(tiny(name), rows, shifted=name == "llama")
+    _, loss, grads = one_by_one(tiny(name), rows, shifted=name in DECODERS)
     return pytest.approx((loss, grads.norm().item()), rel=1e-4)
 
 
@@ -44,10 +44,48 @@ def test_sft_trainer_gives_the_unpacked_step(kind, tmp_path, accumulation):
     assert first_step(trainer) == expected_step("llama", rows)
 
 
-def test_trainer_cannot_strip_the_last_boundaries_unnoticed(kind, tmp_path):
-    model, packed = tiny("llama"), kind(examples().remove_columns("labels")).pack(48, position_ids=False)
-    with pytest.raises(hp.IsolationError, match="lost their boundaries"):
-        Trainer(model, TrainingArguments(tmp_path, **ONE_STEP), hp.PackedCollator(model), packed).train()
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("from_config", [False, True])
+def test_trainer_keeps_the_last_boundaries(kind, tmp_path, workers, from_config):
+    rows, model = examples(10), tiny("llama")
+    packed = kind(rows).pack(48, position_ids=False, multiple_of=4)
+    sizes = {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4, "dataloader_num_workers": workers}
+    arguments = TrainingArguments(tmp_path, **ONE_STEP, **sizes)
+    trainer = Trainer(model, arguments, hp.PackedCollator(model.config if from_config else model), packed)
+    assert trainer.evaluate(packed)["eval_loss"] == pytest.approx(one_by_one(tiny("llama"), rows, True)[1], rel=1e-4)
+    assert first_step(trainer) == expected_step("llama", rows)
+    with pytest.raises(hp.DataError, match="several examples"):
+        Trainer(model, arguments, hp.PaddingCollator(word_tokenizer("ab"))).evaluate(packed)
+
+
+@pytest.mark.parametrize("from_config", [False, True])
+def test_trainer_counts_tokens_and_not_a_mask(tmp_path, from_config):
+    model, packed = tiny("modernbert"), examples(labels="masked").pack(128)
+    arguments = TrainingArguments(tmp_path, **ONE_STEP, include_num_input_tokens_seen="non_padding")
+    trainer = Trainer(model, arguments, hp.PackedCollator(model.config if from_config else model), packed)
+    trainer.train()
+    assert trainer.state.num_input_tokens_seen == len(packed[0]["input_ids"])
+
+
+def test_a_trainer_with_context_parallelism_is_refused(tmp_path):
+    from accelerate import ParallelismConfig
+
+    model, packed = tiny("llama"), examples().pack(48)
+    trainer = Trainer(model, TrainingArguments(tmp_path, **ONE_STEP), hp.PackedCollator(model.config), packed)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(hp.IsolationError, match="context parallelism"):
+        patch.setattr(type(trainer.accelerator), "parallelism_config", ParallelismConfig(cp_size=2))
+        trainer.get_train_dataloader()
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "bloom"])
+def test_sft_trainer_with_a_prepared_model(tmp_path, name):
+    from trl import SFTConfig, SFTTrainer
+
+    rows, model = examples(10), tiny(name)
+    arguments = SFTConfig(tmp_path, **ONE_STEP, per_device_train_batch_size=4, max_length=None, bf16=False)
+    packed, collator = rows.pack(48, multiple_of=4), hp.PackedCollator(model)
+    trainer = SFTTrainer(model, arguments, collator, packed, processing_class=word_tokenizer("ab"))
+    assert first_step(trainer) == expected_step(name, rows)
 
 
 def test_trainer_gives_fillers_no_loss(tmp_path):
@@ -60,12 +98,9 @@ def test_trainer_gives_fillers_no_loss(tmp_path):
 
 
 RANK = """
-    import json, os, sys, torch, hf_packing as hp
     from helpers import examples_of
     from models import examples, tiny
 
-    rank, port = map(int, sys.argv[1:])
-    torch.distributed.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
     results = []
     for name, labels, cut in [("llama", "tokens", 3), ("bert", "masked", 9), ("t5", "target", 0)]:
         stream = examples(12, labels).to_iterable_dataset()
@@ -84,19 +119,11 @@ RANK = """
             losses.append(loss.item())
         weights = sum(p.sum().item() for p in model.parameters())
         results.append({"losses": losses, "packs": len(seen), "examples": examples_of(seen), "weights": weights})
-    print(json.dumps(results), flush=True)
-    torch.distributed.barrier()
-    # A normal exit can abort, if one of gloo's threads is still running while Python shuts down.
-    os._exit(0)
 """
 
 
-def test_uneven_ranks_stay_in_step(monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])  # loopback
-    outputs = [finish(process) for process in [start_python(RANK, rank, port) for rank in range(2)]]
-    for first, second in zip(*(json.loads(output.splitlines()[-1]) for output in outputs), strict=True):
+def test_uneven_ranks_stay_in_step():
+    for first, second in zip(*on_two_ranks(RANK), strict=True):
         assert first["packs"] != second["packs"]
         assert len(first["losses"]) == len(second["losses"]) == max(first["packs"], second["packs"])
         assert sorted(first["examples"] + second["examples"]) == sorted(examples(12)["input_ids"])
@@ -108,3 +135,13 @@ def test_uneven_ranks_stay_in_step(monkeypatch):
 def test_even_steps_on_one_process():
     batches = hp.even_steps([{"labels": torch.ones(1)}] * 2)
     assert len(list(batches)) == len(list(batches)) == 2
+
+
+@pytest.mark.parametrize(
+    ("backends", "bound", "expected"),
+    [("cpu:gloo,cuda:nccl", None, "cpu"), ("xpu:xccl", None, "xpu:3"), ("cuda:nccl", torch.device("cuda:1"), "cuda:1")],
+)
+def test_even_steps_polls_on_the_groups_device(monkeypatch, backends, bound, expected):
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda group: backends)
+    monkeypatch.setattr(torch.xpu, "current_device", lambda: 3)
+    assert device_of(SimpleNamespace(bound_device_id=bound)) == torch.device(expected)

@@ -1,6 +1,5 @@
 """Finding the examples in the rows that a collator is given."""
 
-import inspect
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -61,13 +60,9 @@ def _targets(row: Row, count: int) -> list[Ints]:
 
 
 def refuse_lost_boundaries(rows: Sequence[Row]) -> None:
-    """A pack without ``position_ids`` looks like one long example once Trainer has removed ``seq_lengths``."""
-    bare = [row for row in rows if not _has_boundaries(row) and c.DROP_REASON not in row]
-    if bare and (any(map(_has_lone_gaps, bare)) or _trainer_holds_packs()):
-        raise IsolationError(
-            "these rows are packs that have lost their boundaries: keep pack's position_ids=True, "
-            "or give Trainer remove_unused_columns=False"
-        )
+    """A pack without ``position_ids`` and ``seq_lengths`` looks like one long example."""
+    if any(_has_lone_gaps(row) for row in rows if not _has_boundaries(row) and c.DROP_REASON not in row):
+        raise IsolationError("these rows are packs that have lost their boundaries: keep position_ids or seq_lengths")
 
 
 def _has_lone_gaps(row: Row) -> bool:
@@ -78,15 +73,3 @@ def _has_lone_gaps(row: Row) -> bool:
     gaps = np.flatnonzero(labels != np.asarray(row[c.INPUT_IDS]))
     lone = len(gaps) > 1 and gaps[0] == 0 and (np.diff(gaps, append=len(labels)) > 1).all()
     return bool(lone and (labels[gaps] == c.IGNORE).all())
-
-
-def _trainer_holds_packs() -> bool:
-    # Trainer tells a collator nothing, so the call stack is the only way to its dataset.
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__") == "transformers.trainer":
-            dataset = getattr(frame.f_locals.get("self"), "train_dataset", None)
-            names = getattr(dataset, "column_names", None) or ()
-            return c.SEQ_LENGTHS in names and c.POSITION_IDS not in names
-        frame = frame.f_back
-    return False

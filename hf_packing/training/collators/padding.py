@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from hf_packing.compat.trainer import introduce_collators
 from hf_packing.core import columns as c
 from hf_packing.core.errors import MAX_PACK_TOKENS, DataError, check_choice, check_optional_int
 from hf_packing.core.ragged import Ints, Numbers
@@ -54,6 +55,14 @@ class PaddingCollator:
         self.paired = paired
         self._pad_id = next((i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id) if i is not None), 0)
         self._pad_is_only_padding = tokenizer.pad_token_id not in (None, tokenizer.eos_token_id, tokenizer.unk_token_id)
+        introduce_collators()
+
+    def columns_needed(self) -> list[str]:
+        """Those that ``Trainer`` is told to keep. Without them, a pack would pass for one example."""
+        return [c.SEQ_LENGTHS, c.POSITION_IDS]
+
+    def check_trainer(self, trainer: object) -> None:
+        """Padded batches suit any trainer."""
 
     def __call__(self, rows: Sequence[Row] | Row) -> dict[str, torch.Tensor]:
         given = [rows] if isinstance(rows, Mapping) else rows

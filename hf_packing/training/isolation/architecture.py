@@ -1,26 +1,34 @@
-"""What it takes to keep a model's examples apart, read from its config and its code rather than its name."""
+"""What a collator must know about a model: its behaviour, its head, and the batch that it needs."""
 
 import inspect
 import re
-import sys
 from dataclasses import dataclass
-from typing import NoReturn, TypeAlias
 
 import torch
 from transformers import MODEL_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from hf_packing.compat.transformers import attention_implementation, passes_on_attention_arguments
-from hf_packing.core.errors import IsolationError, SetupError
-
-ModelOrConfig: TypeAlias = "torch.nn.Module | PreTrainedConfig"
-FULL, SLIDING = "full_attention", "sliding_attention"
-_MASK_FROM_POSITIONS = re.compile(
-    r"(create_causal_mask|mask_function)\([^)]*position_ids|mask_kwargs = \{[^}]*\"position_ids\""
+from hf_packing.compat.transformers import (
+    attention_implementation,
+    passes_on_attention_arguments,
+    with_default_attention,
 )
-_MASK_BY_LAYER_TYPE = re.compile(r"isinstance\(.*attention_mask\)?, dict\)")
+from hf_packing.core.errors import IsolationError, SetupError
+from hf_packing.training.isolation.behaviour import Behaviour, Method
+from hf_packing.training.isolation.install import installation_of
+from hf_packing.training.isolation.masks import FULL, Windows, windows_of
+from hf_packing.training.isolation.miniature import skeleton
+from hf_packing.training.isolation.parts import (
+    ModelOrConfig,
+    config_of,
+    first_position,
+    path_to_backbone,
+    text_config_of,
+    unwrap,
+)
+from hf_packing.training.isolation.table import behaviour_of
+
 _ONE_OUTPUT_PER_ROW = re.compile(r"SequenceClassification|MultipleChoice|QuestionAnswering|NextSentence|ForPreTraining")
-# Layers other than attention that mix neighbouring tokens, by the settings that give them away.
-_MIXING_SETTING = re.compile(r"conv(?!er)|mamba|ssm_|lru_|^ngram|trigram|alibi|landmark|attention_window|random_blocks")
 
 
 @dataclass(frozen=True)
@@ -31,121 +39,94 @@ class Architecture:
     encoder_decoder: bool = False
     #: The loss predicts each label from the token before it.
     shifts_labels: bool = False
-    #: "flash" takes ``cu_seq_lens``, "positions" builds its own mask from ``position_ids``, "mask" needs ours.
+    #: "flash" takes ``cu_seq_lens``, "positions" needs only ``position_ids``, and "mask" needs a mask as well.
     isolation: str = "mask"
     position_start: int = 0
-    #: For each kind of layer, how far a token sees: None for no limit.
-    windows: tuple[tuple[str, int | None], ...] = ((FULL, None),)
+    windows: Windows = ((FULL, None),)
     takes_token_types: bool = False
     dtype: torch.dtype = torch.float32
+    #: The batch is right only in a prepared model.
+    needs_preparing: bool = False
+    is_masked_lm: bool = False
 
 
-def unwrap(model: ModelOrConfig) -> ModelOrConfig:
-    """The transformers model inside DDP, ``torch.compile`` or PEFT."""
-    inside = model.modules() if isinstance(model, torch.nn.Module) else ()
-    return next((module for module in inside if isinstance(module, PreTrainedModel)), model)
-
-
-def config_of(model: ModelOrConfig) -> PreTrainedConfig:
-    config = getattr(unwrap(model), "config", model)
-    if not isinstance(config, PreTrainedConfig):
-        raise SetupError(f"expected a transformers model or its config, got {type(model).__name__}")
-    return config
-
-
-def architecture_of(model: ModelOrConfig) -> Architecture:
+def architecture_of(given: ModelOrConfig) -> Architecture:
     """Raises ``IsolationError`` for a model whose examples cannot be kept apart."""
-    model, outer = unwrap(model), config_of(model)
-    config = outer if outer.is_encoder_decoder else outer.get_text_config()
-    base = _base_class(model, config)
-    heads = type(model).__name__ if isinstance(model, PreTrainedModel) else " ".join(outer.architectures or ())
-    attention = attention_implementation(config, outer)
-    source = inspect.getsource(sys.modules[base.__module__])
-    parameters = inspect.signature(base.forward).parameters
-
-    def refuse(why: str) -> NoReturn:
-        raise IsolationError(
-            f"the examples of a pack cannot be kept apart in this {config.model_type} model: {why}. "
-            "Use dataset.bucket(...) with PaddingCollator instead"
-        )
-
-    mixing = _mixes_tokens(config)
-    if mixing:
-        refuse(mixing)
-    if _ONE_OUTPUT_PER_ROW.search(heads):
-        refuse(f"{heads} gives one output for each row, not for each example")
-    if "create_causal_mask" not in source and "create_bidirectional_mask" not in source:
-        refuse("it builds its attention masks in a way of its own")
-    dtype = getattr(model, "dtype", None) or torch.float32
+    model, config = unwrap(given), text_config_of(given)
+    if not isinstance(model, PreTrainedModel):
+        model = _without_weights(config_of(given))
+    installation = installation_of(model)
+    behaviour = installation.behaviour if installation else checked_behaviour(model, _heads(given))
+    dtype = getattr(unwrap(given), "dtype", None) or torch.float32
     if config.is_encoder_decoder:
-        if attention not in ("sdpa", "eager"):
-            refuse(f"packed pairs need sdpa or eager attention, not {attention}")
-        return Architecture(causal=False, encoder_decoder=True, dtype=dtype)
-    if "position_ids" not in parameters:
-        refuse("it takes no position_ids")
+        return Architecture(causal=False, encoder_decoder=True, dtype=dtype, needs_preparing=True)
 
-    causal = _is_causal(config, source)
-    without_flash = "positions" if causal and _masks_by_positions(source) else "mask"
-    isolation = "flash" if "flash" in attention else without_flash
-    if isolation == "mask" and attention not in ("sdpa", "eager"):
-        refuse(f"it needs an explicit mask, which {attention} does not take")
-    if isolation == "flash" and not passes_on_attention_arguments(base):
-        refuse("it does not pass the examples' boundaries on to FlashAttention; load it with sdpa")
-    windows = _windows(config, causal)
-    if isolation == "mask" and len(windows) > 1 and not _MASK_BY_LAYER_TYPE.search(source):
-        refuse("it takes one mask for all layers, which would override its sliding windows")
-    if isolation == "mask" and getattr(config, "is_decoder", False):
-        refuse("as a decoder, it does not take the usual causal mask")
-    counts_from_padding = "create_position_ids_from_input_ids" in source
+    backbone, attention = path_to_backbone(model)[-1], attention_implementation(config, config_of(given))
+    if "flash" in attention:
+        is_enough = behaviour.unprepared is not None and passes_on_attention_arguments(type(backbone))
+        isolation = "flash" if behaviour.method == Method.LAYERS or not installation else "positions"
+        is_enough = is_enough and isolation == "flash"
+    elif behaviour.unprepared == "mask" and not installation:
+        isolation, is_enough = "mask", attention in ("sdpa", "eager")
+    else:
+        isolation, is_enough = "positions", behaviour.unprepared == "positions"
+    if not is_enough and not isinstance(unwrap(given), PreTrainedModel):
+        raise IsolationError(
+            f"a {config.model_type} model keeps the examples of a pack apart only once it is prepared. Pass the model "
+            "itself, not its config, or use dataset.bucket(...) with PaddingCollator"
+        )
+    heads = _heads(given)
     return Architecture(
-        causal=causal,
-        shifts_labels=causal and "TokenClassification" not in heads,
+        causal=behaviour.causal,
+        shifts_labels=behaviour.causal and not any("TokenClassification" in head for head in heads),
         isolation=isolation,
-        position_start=config.pad_token_id + 1 if counts_from_padding else 0,
-        windows=windows,
-        takes_token_types="token_type_ids" in parameters,
+        position_start=first_position(config, behaviour.counts_from_padding),
+        windows=windows_of(config, behaviour.causal) if isolation == "mask" else ((FULL, None),),
+        takes_token_types="token_type_ids" in inspect.signature(type(backbone).forward).parameters,
         dtype=dtype,
+        needs_preparing=not is_enough,
+        is_masked_lm=not behaviour.causal and is_masked_lm(given),
     )
 
 
-def _base_class(model: ModelOrConfig, config: PreTrainedConfig) -> type[PreTrainedModel]:
+def checked_behaviour(model: PreTrainedModel, heads: list[str] | None = None) -> Behaviour:
+    """Raises ``IsolationError``, with the way out, for a model whose examples cannot be kept apart."""
+    try:
+        for head in _heads(model) if heads is None else heads:
+            if _ONE_OUTPUT_PER_ROW.search(head):
+                raise IsolationError(f"{head} gives one output for each row, not for each example")
+        return behaviour_of(model)
+    except (IsolationError, SetupError) as error:
+        raise IsolationError(
+            f"the examples of a pack cannot be kept apart in this {model.config.model_type} model: {error}. "
+            "Use dataset.bucket(...) with PaddingCollator instead"
+        ) from error
+
+
+def is_masked_lm(given: ModelOrConfig) -> bool:
+    has_the_head = not set(_heads(given)).isdisjoint(MODEL_FOR_MASKED_LM_MAPPING_NAMES.values())
+    return has_the_head and not config_of(given).is_encoder_decoder
+
+
+def refuse_virtual_tokens(model: torch.nn.Module) -> None:
+    for module in model.modules():
+        if any(config.is_prompt_learning for config in getattr(module, "peft_config", {}).values()):
+            raise IsolationError(
+                "prompt and prefix tuning put their tokens before the row, so only the first example of a pack would "
+                "get them. Use dataset.bucket(...) with PaddingCollator instead"
+            )
+
+
+def _heads(given: ModelOrConfig) -> list[str]:
+    """The names of the model's class and its bases, or those that a config gives."""
+    model = unwrap(given)
     if isinstance(model, PreTrainedModel):
-        towers = [part for part in model.modules() if isinstance(part, PreTrainedModel) and part.config is config]
-        return type(towers[-1] if towers else model.base_model)
+        return [base.__name__ for base in type(model).__mro__]
+    return list(config_of(given).architectures or ())
+
+
+def _without_weights(config: PreTrainedConfig) -> PreTrainedModel:
     if type(config) not in MODEL_MAPPING:
         raise SetupError(f"transformers has no model for a {type(config).__name__}: pass the model itself")
     found = MODEL_MAPPING[type(config)]
-    base: type[PreTrainedModel] = found[0] if isinstance(found, tuple | list) else found
-    return base
-
-
-def _masks_by_positions(source: str) -> bool:
-    # A model with 3-D positions finds boundaries only in a fourth row of them, which not all make from plain ones.
-    lacks_text_row = "text_position_ids" in source and ".expand(4," not in source
-    return bool(_MASK_FROM_POSITIONS.search(source)) and not lacks_text_row
-
-
-def _mixes_tokens(config: PreTrainedConfig) -> str | None:
-    others = sorted(set(getattr(config, "layer_types", None) or ()) - {FULL, SLIDING})
-    if others:
-        return f"its {' and '.join(others)} layers carry state from one example into the next"
-    settings = [name for name, value in config.to_dict().items() if value and _MIXING_SETTING.search(name)]
-    if settings:
-        return f"{settings[0]} makes tokens depend on their neighbours or their place in the row"
-    return None
-
-
-def _is_causal(config: PreTrainedConfig, source: str) -> bool:
-    if "create_causal_mask" not in source or getattr(config, "is_causal", True) is False:
-        return False
-    if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
-        return False
-    # BERT and its kin hold both kinds of mask, and choose by this setting.
-    return bool(config.is_decoder) if "if self.config.is_decoder" in source else True
-
-
-def _windows(config: PreTrainedConfig, causal: bool) -> tuple[tuple[str, int | None], ...]:
-    window = getattr(config, "sliding_window", None)
-    reach = window - 1 if window and causal else window  # a causal window counts the token itself
-    kinds = set(getattr(config, "layer_types", None) or ())
-    return ((FULL, None), (SLIDING, reach)) if SLIDING in kinds else ((FULL, None if kinds else reach),)
+    return skeleton(with_default_attention(config), found[0] if isinstance(found, tuple | list) else found)

@@ -1,98 +1,95 @@
 """Encoder-decoder models on packed pairs."""
 
-import inspect
-from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
+from transformers import PreTrainedModel
 
 from hf_packing.core import columns as c
-from hf_packing.core.errors import IsolationError, SetupError
+from hf_packing.core.errors import IsolationError
+from hf_packing.core.ragged import Ints
+from hf_packing.planning.like_lengths import like_lengths
 from hf_packing.training.collators.rows import Batch
-from hf_packing.training.isolation.architecture import unwrap
-from hf_packing.training.isolation.masks import additive_mask, positions_in
+from hf_packing.training.isolation.behaviour import Method
+from hf_packing.training.isolation.calls import ITEMS, groups_for
+from hf_packing.training.isolation.forwards import Forward
+from hf_packing.training.isolation.layout import Layout, PaddedGroups
+from hf_packing.training.isolation.repad import call_in_groups, join_outputs, split_inputs
+from hf_packing.training.isolation.tensors import NoLabels
 
 SOURCE_SEGMENTS, TARGET_SEGMENTS = "source_segments", "target_segments"
 
 
-def enable_packed_pairs(model: torch.nn.Module) -> torch.nn.Module:
-    """Teach a T5- or BART-like model, in place, to take ``PackedCollator``'s batches. Returns the model.
-
-    Other batches, ``generate`` and ``save_pretrained`` work as before. ``PackedCollator(model)`` calls this.
-    """
-    inner = unwrap(model)
-    if not getattr(getattr(inner, "config", None), "is_encoder_decoder", False) or not hasattr(inner, "get_encoder"):
-        raise SetupError("packed pairs need the encoder-decoder model itself, not a config or another kind of model")
-    if not getattr(inner, "takes_packed_pairs", False):
-        _check_positions(inner)
-        inner.forward = _PackedForward(inner, inner.forward)
-        inner.takes_packed_pairs = inner.accepts_loss_kwargs = True
-    return model
+def decoder_start(model: PreTrainedModel) -> int | None:
+    """The decoder's first token. None if that is the target's last, as mBART's language code is."""
+    if not hasattr(model, "prepare_decoder_input_ids_from_labels"):
+        start = getattr(model.get_decoder().config, "decoder_start_token_id", None)
+        return int(model.config.decoder_start_token_id if start is None else start)
+    first, second = model.prepare_decoder_input_ids_from_labels(labels=torch.tensor([[5, 6], [5, 7]]))[:, 0].tolist()
+    return int(first) if first == second else None
 
 
-def _check_positions(model: torch.nn.Module) -> None:
-    stacks = model.get_encoder(), model.get_decoder()
-    relative = hasattr(model.config, "relative_attention_num_buckets") and type(stacks[0]) is type(stacks[1])
-    in_a_table = all(isinstance(getattr(stack, "embed_positions", None), torch.nn.Embedding) for stack in stacks)
-    # `_embed` relies on positions being added straight to the token embeddings.
-    in_a_table = in_a_table and "layernorm_embedding(inputs_embeds)" not in inspect.getsource(type(stacks[1]))
-    has_local_attention = any(
-        hasattr(model.config, name) for name in ("local_radius", "attention_window", "block_size", "expert_capacity")
-    )
-    if has_local_attention or not (relative or in_a_table):
-        raise IsolationError(
-            f"the pairs of a pack cannot be kept apart in this {model.config.model_type} model: its positions or its "
-            "attention are not like T5's or BART's. Use dataset.bucket(...) with PaddingCollator instead"
-        )
+def decoder_inputs(target: Ints, start: int | None) -> Ints:
+    return np.append(target[-1] if start is None else start, target[:-1])
 
 
-class _PackedForward:
-    """The model has one ``attention_mask`` for two uses, so the encoder is called first, by itself."""
+class PackedPairs:
+    """Runs the encoder on groups of like source length, and then the decoder on groups of like target length."""
 
-    def __init__(self, model: torch.nn.Module, forward: Callable[..., Any]) -> None:
-        self.model = model
-        self.forward = forward
-        # Trainer keeps only the columns that the signature names.
-        *named, rest = inspect.signature(forward).parameters.values()
-        boundaries = (c.SEQ_LENGTHS, c.TARGET_SEQ_LENGTHS)
-        extra = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in boundaries]
-        self.__signature__ = inspect.Signature([*named, *extra, rest])
+    def __init__(self, method: Method) -> None:
+        self.method = method
 
-    def __call__(self, *arguments: Any, num_items_in_batch: Any = None, **inputs: Any) -> Any:
+    def wants(self, inputs: Batch) -> bool:
+        return any(name in inputs for name in (SOURCE_SEGMENTS, c.SEQ_LENGTHS, ITEMS))
+
+    def __call__(self, module: PreTrainedModel, forward: Forward, inputs: Batch) -> Any:
         if inputs.get(c.SEQ_LENGTHS) is not None:
             raise IsolationError("these packed pairs did not go through PackedCollator, so they would see each other")
-        if SOURCE_SEGMENTS in inputs:
-            inputs = self._isolated(inputs)
-        outputs = self.forward(*arguments, **inputs)
-        if num_items_in_batch is not None and inputs.get(c.LABELS) is not None:
+        items, labels = inputs.pop(ITEMS, None), inputs.get(c.LABELS)
+        as_tuple = inputs.pop("return_dict", None) is False
+        outputs = self._isolated(module, forward, inputs) if SOURCE_SEGMENTS in inputs else forward(**inputs)
+        if items is not None and labels is not None:
             # Under gradient accumulation each token weighs the same, whichever batch it is in.
-            outputs.loss = outputs.loss * (inputs[c.LABELS] != c.IGNORE).sum() / num_items_in_batch
-        return outputs
+            outputs.loss = outputs.loss * _trained(labels) / torch.as_tensor(items).clamp(min=1)
+        return outputs.to_tuple() if as_tuple else outputs
 
-    def _isolated(self, inputs: Batch) -> Batch:
-        sources, targets, dtype = inputs.pop(SOURCE_SEGMENTS), inputs.pop(TARGET_SEGMENTS), self.model.dtype
-        encoder, decoder = self.model.get_encoder(), self.model.get_decoder()
-        encoded = encoder(
-            inputs_embeds=_embed(encoder, inputs.pop(c.INPUT_IDS), sources),
-            attention_mask=additive_mask(sources, sources, dtype),
-        )
-        return {
-            "decoder_inputs_embeds": _embed(decoder, inputs.pop("decoder_input_ids"), targets),
-            "encoder_outputs": encoded,
-            # Padding in the target looks at the first source, since a token that sees nothing can give NaN.
-            "attention_mask": additive_mask(targets.clamp(min=0), sources, dtype),
-            "decoder_attention_mask": additive_mask(targets, targets, dtype, causal=True),
-            **inputs,
-            "use_cache": False,
-        }
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _isolated(self, model: PreTrainedModel, forward: Forward, inputs: Batch) -> Any:
+        sources, targets = (Layout.of_segments(inputs.pop(name)) for name in (SOURCE_SEGMENTS, TARGET_SEGMENTS))
+        by_source = PaddedGroups(sources, groups_for(model, sources, self.method))
+        source = {c.INPUT_IDS: inputs.pop(c.INPUT_IDS).as_subclass(torch.Tensor), "return_dict": True}
+        source |= {name: value for name, value in inputs.items() if name.startswith("output_")}
+        encoded = call_in_groups(model.get_encoder(), source, by_source, with_mask=True)
+
+        members = groups_for(model, targets, self.method)
+        if self.method == Method.UNPADDED:
+            members = [group[same] for group in members for same in like_lengths(sources.lengths[group])]
+        by_target, their_sources = PaddedGroups(targets, members), PaddedGroups(sources, members)
+        calls = split_inputs({**inputs, "use_cache": False, "return_dict": True}, by_target)
+        states = their_sources.split(encoded.last_hidden_state)
+        for index, call in enumerate(calls):
+            call["encoder_outputs"] = type(encoded)(last_hidden_state=states[index])
+            call[c.ATTENTION_MASK] = their_sources.real[index].to(states[index].device, torch.long)
+            if call.get(c.LABELS) is not None:
+                call[c.LABELS] = _group_labels(call[c.LABELS], by_target.real[index], by_target.is_repeat[index])
+        parts = [forward(**call) for call in calls]
+
+        of_targets = [{n: v for n, v in part.items() if not n.startswith("encoder_")} for part in parts]
+        outputs = join_outputs(of_targets, by_target)
+        outputs["encoder_last_hidden_state"] = encoded.last_hidden_state
+        if encoded.get("hidden_states") is not None:
+            outputs["encoder_hidden_states"] = encoded.hidden_states
+        if inputs.get(c.LABELS) is not None:
+            summed = sum(part.loss * _trained(call[c.LABELS]) for part, call in zip(parts, calls, strict=True))
+            outputs["loss"] = summed / _trained(inputs[c.LABELS]).clamp(min=1)
+        return type(parts[0])(**outputs)
 
 
-def _embed(stack: torch.nn.Module, ids: torch.Tensor, segments: torch.Tensor) -> torch.Tensor:
-    """BART adds the position in the row, so this adds the difference to the position in the example."""
-    embeddings = stack.embed_tokens(ids) * getattr(stack, "embed_scale", 1.0)
-    if not hasattr(stack, "embed_positions"):
-        return embeddings
-    table = stack.embed_positions.weight[getattr(stack.embed_positions, "offset", 0) :]
-    if ids.shape[1] > len(table):
-        raise IsolationError(f"a pack has {ids.shape[1]} tokens, but the model has only {len(table)} positions")
-    return embeddings + (table[positions_in(segments)] - table[: ids.shape[1]])
+def _group_labels(labels: torch.Tensor, real: torch.Tensor, is_repeat: bool) -> torch.Tensor:
+    labels = labels.masked_fill(~real.to(labels.device) | is_repeat, c.IGNORE)
+    return labels if _trained(labels) else labels.as_subclass(NoLabels)
+
+
+def _trained(labels: torch.Tensor) -> torch.Tensor:
+    return (labels.as_subclass(torch.Tensor) != c.IGNORE).sum()

@@ -1,0 +1,65 @@
+"""Hiding tokens from a masked language model, as BERT's training did."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+import torch
+from transformers import PreTrainedConfig
+
+from hf_packing.core import columns as c
+from hf_packing.core.errors import SetupError
+from hf_packing.core.types import TokenizerLike
+from hf_packing.templates.tokenizing.tokenizer import load_tokenizer
+from hf_packing.training.collators.rows import Arrays
+
+#: Of the tokens to predict, these shares become the mask token and a random token. The rest stay.
+_MASKED, _REPLACED = 0.8, 0.1
+
+
+class Masker:
+    """Masks examples whose labels are their own tokens, which would teach the model to copy."""
+
+    def __init__(self, config: PreTrainedConfig, tokenizer: "TokenizerLike | None", probability: float) -> None:
+        self.probability = probability
+        self.vocabulary = config.vocab_size
+        self.was_asked_for = tokenizer is not None
+        self.source = config.name_or_path
+        self.mask_id: int | None = getattr(config, "mask_token_id", None)
+        self.special_ids = [token for name, token in vars(config).items() if name.endswith("_token_id")]
+        if tokenizer is not None:
+            self._learn_from(tokenizer)
+
+    def _learn_from(self, source: TokenizerLike) -> None:
+        tokenizer = load_tokenizer(getattr(source, "tokenizer", source))
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder with only a config
+            raise SetupError("the tokenizer has no vocabulary")
+        self.mask_id, self.special_ids = tokenizer.mask_token_id, list(tokenizer.all_special_ids)
+        self.vocabulary = min(self.vocabulary, len(tokenizer))
+
+    def __call__(self, examples: Sequence[Arrays]) -> None:
+        """Changes the examples in place. Those that are masked already stay as they are."""
+        if not all(map(self._copies, examples)):
+            return
+        if self.mask_id is None and self.source and not self.was_asked_for:
+            with suppress(SetupError):  # none was saved with the model
+                self._learn_from(self.source)
+        if self.mask_id is None:
+            raise SetupError(
+                "the labels equal the ids, which would teach a masked language model to copy. To have them masked, "
+                "pass a tokenizer that has a mask token: PackedCollator(model, processor=tokenizer)"
+            )
+        special = [token for token in self.special_ids if isinstance(token, int)]
+        for example in examples:
+            ids = example[c.INPUT_IDS].astype(np.int64)
+            # torch's generator, because loader workers seed it and Trainer's checkpoints hold it.
+            chosen, treatment = torch.rand(2, len(ids)).numpy()
+            predicted = (chosen < self.probability) & ~np.isin(ids, special)
+            example[c.LABELS] = np.where(predicted, ids, c.IGNORE)
+            hidden = np.where(treatment < _MASKED, self.mask_id, torch.randint(self.vocabulary, ids.shape).numpy())
+            example[c.INPUT_IDS] = np.where(predicted & (treatment < _MASKED + _REPLACED), hidden, ids)
+
+    def _copies(self, example: Arrays) -> bool:
+        if c.LABELS not in example:
+            return self.was_asked_for
+        return bool(np.array_equal(example[c.LABELS][1:], example[c.INPUT_IDS][1:]))  # `pack` masks the first

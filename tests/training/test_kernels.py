@@ -1,0 +1,71 @@
+"""PyTorch's variable-length kernel runs only on a GPU. Here plain attention stands in, under its real signature."""
+
+import inspect
+from itertools import pairwise
+
+import pytest
+import torch
+from models import examples, one_by_one, packed_step, tiny
+from torch.nn.attention import varlen
+
+import hf_packing as hp
+from hf_packing.training.isolation import kernels
+
+SIGNATURE = inspect.signature(varlen.varlen_attn)
+
+
+def reference(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, scale, window_size, enable_gqa):
+    assert cu_seq_q.dtype == torch.int32 and max_q == max_k == cu_seq_k.diff().max()
+    back, ahead = (max_q if side == -1 else side for side in window_size)
+    outputs = []
+    for start, stop in pairwise(cu_seq_q):
+        mask = torch.ones(stop - start, stop - start, dtype=torch.bool).tril(ahead).triu(-back)
+        states = [tensor[start:stop].transpose(0, 1) for tensor in (query, key, value)]
+        attended = torch.nn.functional.scaled_dot_product_attention(*states, mask, scale=scale, enable_gqa=enable_gqa)
+        outputs.append(attended.transpose(0, 1))
+    return torch.cat(outputs)
+
+
+@pytest.fixture
+def use_kernel(monkeypatch):
+    calls = []
+
+    def use(kernel):
+        def checked(*arguments, **options):
+            calls.append(SIGNATURE.bind(*arguments, **options).arguments)
+            return kernel(**calls[-1])
+
+        monkeypatch.setattr(varlen, "varlen_attn", checked)
+        monkeypatch.setattr(kernels, "_has_varlen", lambda device, dtype: True)
+        return calls
+
+    yield use
+    kernels._varlen_is_right.cache_clear()
+
+
+def assert_right(name, **settings):
+    model, rows = tiny(name, **settings), examples(labels="masked")
+    expected = one_by_one(model, rows, shifted="bert" not in name)[1:]
+    model.activation_checkpointing_enable()
+    found = packed_step(model, hp.PackedCollator(model)(list(rows.pack(40))))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "windows"),
+    [
+        ("llama", {"num_key_value_heads": 1}, {(-1, 0)}),
+        ("gemma3_text", {}, {(3, 0), (-1, 0)}),
+        ("modernbert", {}, {(3, 3), (-1, -1)}),
+    ],
+)
+def test_the_kernel_is_given_the_models_own_windows(use_kernel, name, settings, windows):
+    calls = use_kernel(reference)
+    assert_right(name, **settings)
+    assert {call["window_size"] for call in calls if len(call["query"]) > 24} == windows
+
+
+def test_a_kernel_that_is_wrong_is_not_used(use_kernel):
+    use_kernel(lambda **options: reference(**options | {"window_size": (-1, -1)}))
+    with pytest.warns(UserWarning, match="not usable here"):
+        assert_right("llama")
