@@ -20,6 +20,7 @@ from hf_packing.reporting.report import Report
 from hf_packing.templates.base import Template
 from hf_packing.templates.chat.template import ChatTemplate
 from hf_packing.templates.documents import CompletionTemplate, TextTemplate
+from hf_packing.templates.preference import PreferenceTemplate
 from hf_packing.templates.seq2seq import Seq2SeqTemplate
 from hf_packing.training.samplers import BucketSampler, PackSampler
 from hf_packing.transforms.bucket import bucket
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from hf_packing.training.collators.packed import PackedCollator as PackedCollator
     from hf_packing.training.collators.padding import PaddingCollator as PaddingCollator
     from hf_packing.training.even_steps import even_steps as even_steps
+    from hf_packing.training.logprobs import example_logprobs as example_logprobs
     from hf_packing.training.prepare import enable_packed_pairs as enable_packed_pairs
     from hf_packing.training.prepare import prepare as prepare
     from hf_packing.training.prepare import unprepare as unprepare
@@ -43,6 +45,7 @@ _NEED_TORCH = {
     "PackedCollator": "collators.packed",
     "PaddingCollator": "collators.padding",
     "enable_packed_pairs": "prepare",
+    "example_logprobs": "logprobs",
     "prepare": "prepare",
     "unprepare": "prepare",
     "even_steps": "even_steps",
@@ -60,6 +63,7 @@ __all__ = [
     "PackSampler",
     "PackingError",
     "Plan",
+    "PreferenceTemplate",
     "Report",
     "RowError",
     "Seq2SeqTemplate",

@@ -111,16 +111,18 @@ def _with_eager(config: transformers.PreTrainedConfig) -> transformers.PreTraine
 
 def _weakest(behaviours: list[Behaviour]) -> Behaviour:
     slowest = max(behaviours, key=lambda behaviour: list(Method).index(behaviour.method))
-    agree = len({behaviour.unprepared for behaviour in behaviours}) == 1
-    return slowest if agree else replace(slowest, unprepared=None)
+    facts = ("unprepared", "shares_prefixes", "counts_left_padding", "skips_untrained")
+    unsure = [name for name in facts if len({getattr(behaviour, name) for behaviour in behaviours}) > 1]
+    return replace(slowest, **{name: getattr(Behaviour, name) for name in unsure})
 
 
 def _examples(model: transformers.PreTrainedModel) -> list[dict[str, list[int]]]:
     rng = random.Random(1)
     vocabulary = range(10, min(getattr(model.config.get_text_config(), "vocab_size", None) or 100, 100))
     examples = []
-    for length in (17, 5, 10, 3, 21, 8):
-        ids = rng.choices(vocabulary, k=length)
+    opening = rng.choices(vocabulary, k=7)  # for a model that shares prefixes
+    for length, shared in [(17, 7), (5, 0), (10, 7), (3, 0), (21, 5), (8, 0)]:
+        ids = opening[:shared] + rng.choices(vocabulary, k=length - shared)
         target_length = rng.randint(3, 14) if model.config.is_encoder_decoder else length
         labels = rng.choices(vocabulary, k=target_length)
         examples.append(
@@ -172,7 +174,7 @@ def write_page(results: list[Result]) -> None:
     for head, (title, _) in HEADS.items():
         names = defaultdict(list)
         for result in (result for result in results if result.case.head == head):
-            names[result.entry["method"] if result.entry else result.verdict].append(result.case.name)
+            names[result.entry["behaviour"]["method"] if result.entry else result.verdict].append(result.case.name)
         equal = sum(len(names[method]) for method in Method)
         built = equal + len(names[DIFFERENT]) + len(names[REFUSED])
         counts = " | ".join(str(len(names[kind])) for kind in kinds)
@@ -203,7 +205,7 @@ def main() -> None:
     cases, results = [case for case in all_cases() if not types or case.model_type in types], []
     with ProcessPoolExecutor(mp_context=get_context("spawn"), initializer=_quiet) as pool:
         for result in pool.map(run, cases):
-            found = result.entry and (result.entry["method"], result.entry["unprepared"])
+            found = result.entry and " ".join(map(str, result.entry["behaviour"].values()))
             print(result.verdict, result.case.name, result.case.head, found or "", result.detail[:300], flush=True)
             results.append(result)
     if not types:

@@ -117,3 +117,18 @@ def packed_step(model, batch):
     loss = model(**batch).loss
     loss.backward()
     return loss.item(), gradients(model)
+
+
+ONE_SGD_STEP = {"max_steps": 1, "optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0.0, "bf16": False}
+ONE_SGD_STEP |= {"report_to": "none", "save_strategy": "no", "use_cpu": True, "logging_steps": 1, "disable_tqdm": True}
+
+
+def trained_once(trainer):
+    """The gradients of a trainer's step under `ONE_SGD_STEP`, from how far the weights move."""
+
+    def weights():
+        return torch.cat([weight.detach().flatten() for weight in trainer.model.parameters() if weight.requires_grad])
+
+    before = weights()
+    trainer.train()
+    return before - weights()

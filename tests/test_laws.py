@@ -106,7 +106,7 @@ def test_the_laws(strategy, budget, executor, request, tmp_path):
             assert [t for pack in packs for t in pack["input_ids"]] == [t for row in usable for t in row["input_ids"]]
         else:
             assert (found if strategy == "sequential" else sorted(found)) == expected
-        lost = sum(len(row.get("seq_lengths", [1])) for row in rows if row not in usable)
+        lost = sum(len(row.get("bundle_sizes") or row.get("seq_lengths", [1])) for row in rows if row not in usable)
         assert (report.rows, sum(report.dropped.values()), report.packs) == (len(rows), lost, len(packs))
 
         # Every other column stays with its tokens.

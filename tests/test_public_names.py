@@ -46,4 +46,6 @@ def test_nothing_is_exported_by_accident():
         "load_rows",
         "prepare",
         "unprepare",
+        "PreferenceTemplate",
+        "example_logprobs",
     }

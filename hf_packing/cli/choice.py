@@ -88,9 +88,9 @@ class Choice:
         return kind
 
     def build(self, kind: str, cutting: Cutting | None) -> Template | None:
-        cuts_turns = cutting is not None and cutting.overflow == "truncate_turns"
-        if cuts_turns and kind != "chat":
-            raise SetupError("--overflow truncate_turns needs chats that are not tokenized yet")
+        cuts_turns = cutting is not None and cutting.overflow in c.TURN_POLICIES
+        if cutting is not None and cuts_turns and kind != "chat":
+            raise SetupError(f"--overflow {cutting.overflow} needs chats that are not tokenized yet")
         if kind == "none":
             return None
         options: dict[str, Any] = {"strict": self.strict, "ignore_columns": self.ignore_column or ()}

@@ -38,7 +38,7 @@ from hf_packing.templates.tokenizing.tokenizer import load_tokenizer
 from hf_packing.transforms.pack import PackOptions
 from hf_packing.transforms.pack import pack as pack_rows
 
-_OVERFLOW = (*c.OVERFLOW_POLICIES, "truncate_turns")
+_OVERFLOW = (*c.OVERFLOW_POLICIES, *c.TURN_POLICIES)
 NumProc = Annotated[int | None, Option(min=1, help="Processes that encode.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
@@ -71,7 +71,7 @@ def pack(
     """Encode and pack INPUT, and print the report."""
     check_choice("overflow", overflow, _OVERFLOW)
     cutting = Cutting(overflow, max_length, max_target_length or max_length)
-    overflow = "drop" if overflow == "truncate_turns" else overflow  # the template has made the cut
+    overflow = "drop" if overflow in c.TURN_POLICIES else overflow  # the template has made the cut
     PackOptions(
         PlanOptions(max_length, strategy, max_examples, max_target_length), overflow, seed, multiple_of=multiple_of
     )

@@ -10,11 +10,13 @@ SEQ_LENGTHS = "seq_lengths"
 TARGET_SEQ_LENGTHS = "target_seq_lengths"
 #: How many examples each bundle of a row has. A bundle's examples are kept or dropped together, in one pack.
 BUNDLE_SIZES = "bundle_sizes"
+#: What each token's loss is multiplied by. It stands at the same place as the token's label.
+LOSS_WEIGHTS = "loss_weights"
 TOKEN_TYPE_IDS = "token_type_ids"
 #: Zeros in these switch off the loss at that token.
 LOSS_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask", "loss_masks", "response_mask")
 #: Their names alone say that they have a value for each token.
-ALWAYS_PER_TOKEN = (INPUT_IDS, LABELS, *LOSS_MASKS, TOKEN_TYPE_IDS, "special_tokens_mask")
+ALWAYS_PER_TOKEN = (INPUT_IDS, LABELS, *LOSS_MASKS, LOSS_WEIGHTS, TOKEN_TYPE_IDS, "special_tokens_mask")
 #: These say where a row's examples lie. They are read, and then written anew.
 BOUNDARIES = (ATTENTION_MASK, POSITION_IDS, SEQ_LENGTHS, TARGET_SEQ_LENGTHS, BUNDLE_SIZES)
 #: A raw column of such a name would be taken for a part of the encoding.
@@ -49,6 +51,9 @@ NO_SIZE = "no usable size"
 UNREADABLE = "unreadable"
 DROPS_CALLS = "template drops tool calls"
 DROPS_RESULTS = "template drops tool results"
+NEEDS_WEIGHTS = "a message has a weight other than 0 or 1: pass loss_weights=True to the template"
 LAST_BATCH = "short last batch"
 
 OVERFLOW_POLICIES = ("drop", "truncate", "split", "error")
+#: A chat template has these as well.
+TURN_POLICIES = ("truncate_turns", "keep_last_turns", "split_turns")

@@ -30,6 +30,8 @@ class Grouper(ABC):
     unit: ClassVar[str]
     #: Whether the rows that come out have ``position_ids`` that just count each example's tokens.
     counts_positions = False
+    #: Whether the rows that come out are measured by their distinct tokens too.
+    shares_prefixes = False
 
     def __init__(self, schema: Schema, source_features: Features) -> None:
         self.schema = schema

@@ -35,12 +35,14 @@ class Budget:
     """All the limits on a pack. The empty budget admits anything."""
 
     limits: tuple[Limit, ...] = ()
+    #: Whether a prefix that several examples have counts only once against ``max_length``.
+    shares_prefixes: bool = False
 
     def capacity(self, name: str) -> int | None:
         return next((limit.capacity for limit in self.limits if limit.name == name), None)
 
     def without(self, name: str) -> "Budget":
-        return Budget(tuple(limit for limit in self.limits if limit.name != name))
+        return Budget(tuple(limit for limit in self.limits if limit.name != name), self.shares_prefixes)
 
     def sides(self, costs: Costs) -> list[Side]:
         return [(costs[limit.name], limit.capacity) for limit in self.limits]

@@ -59,7 +59,9 @@ def report(dataset: Any, *, max_length: int | None = None) -> Any:
     if c.IS_FILLER in names:
         return report_of_batches(_measured(dataset), records_in(dataset.info.description))
     if names & {c.SEQ_LENGTHS, c.POSITION_IDS} and c.DROP_REASON not in names:
-        return report_of_packs(_measured(dataset), records_in(dataset.info.description), max_length)
+        records = records_in(dataset.info.description)
+        shares = c.INPUT_IDS in names and any(record.options.get("share_prefixes") for record in records)
+        return report_of_packs(_measured(dataset, shares), records, max_length)
     if c.INPUT_IDS not in names:
         raise SetupError(f"report needs packed, bucketed or encoded rows, but the columns are {dataset.column_names}")
     return _of_encoded(cached_sample(dataset).survey, partial(_scan, dataset))
@@ -84,10 +86,10 @@ def _scan_stream(stream: IterableDataset, names: list[str]) -> Iterator[tuple[pa
             yield as_batch(chunk, names), np.arange(reader.row - len(chunk), reader.row)
 
 
-def _measured(dataset: Dataset) -> Ledger:
+def _measured(dataset: Dataset, shares_prefixes: bool = False) -> Ledger:
     ledger = Ledger()
     for batch, _ in _scan(dataset, _MEASURED):
-        ledger.merge(measure(batch))
+        ledger.merge(measure(batch, shares_prefixes))
     return ledger
 
 

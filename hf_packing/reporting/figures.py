@@ -14,6 +14,7 @@ from hf_packing.reporting.report import PADDED_BATCH_SIZE, Report
 from hf_packing.stored.checkpoint import Progress
 from hf_packing.stored.migrations import Stored
 from hf_packing.stored.record import Record
+from hf_packing.tables.measure import COMPUTED
 
 _CHANGED = "The rows have changed since they were made, so what was dropped then is not shown."
 _NO_RECORD = "These rows carry no record of what was dropped; hp.push_to_hub and hp.load_packed keep it."
@@ -35,6 +36,8 @@ def report_of_packs(written: Ledger, records: list[Record], max_length: int | No
         figures["lower_bound"] = record.facts["lower_bound"]
         if record.facts.get("note"):
             notes.append(record.facts["note"])
+    elif limit and COMPUTED in written.totals:
+        figures["lower_bound"] = None  # other packs might share more
     elif limit:
         figures["lower_bound"] = lower_bound(written.lengths, limit, options.get("max_examples"))
     else:
@@ -58,7 +61,8 @@ def report_so_far(progress: Progress) -> Report:
         figures = _batch_figures(totals, progress.record)
     else:
         figures = _pack_figures(totals, options["max_length"], options.get("max_target_length"))
-        figures["lower_bound"] = -(-totals["tokens"] // options["max_length"])
+        if not options.get("share_prefixes"):
+            figures["lower_bound"] = -(-totals["tokens"] // options["max_length"])
     return Report(**figures, **losses(progress.record.ledger), notes=notes)
 
 
@@ -80,7 +84,8 @@ def _pack_figures(totals: Counter[str], limit: int | None, target_limit: int | N
         **{name: totals[name] for name in ("examples", "tokens", "trained_tokens")},
         "packs": packs,
         "max_length": limit,
-        "fill": totals["tokens"] / max(1, packs * limit) if limit else None,
+        COMPUTED: totals.get(COMPUTED),
+        "fill": totals.get(COMPUTED, totals["tokens"]) / max(1, packs * limit) if limit else None,
         "target_tokens": totals["target_tokens"] or None,
         "target_fill": totals["target_tokens"] / max(1, packs * target_limit) if target_limit else None,
     }

@@ -48,6 +48,8 @@ class Report:
     stripped_reasoning: int | None = None
     #: Trained turns that the chat template does not end with a stop token, and that were given one.
     added_stop_tokens: int | None = None
+    #: Of packs that share prefixes: how many of the stored ``tokens`` a prepared model computes. ``fill`` is by these.
+    computed_tokens: int | None = None
 
     def to_dict(self) -> Stored:
         return asdict(self)
@@ -69,6 +71,9 @@ class Report:
         if self.tokens is not None:
             targets = f" and {self.target_tokens:,} in targets" if self.target_tokens else ""
             lines.append(("tokens", f"{self.tokens:,}{targets}, {self.trained_tokens:,} trained"))
+        if self.computed_tokens and self.tokens:
+            fewer = self.tokens / self.computed_tokens
+            lines.append(("computed", f"{self.computed_tokens:,} tokens with prefixes shared, {fewer:.1f}x fewer"))
         lines += self._losses()
         if self.rows_with_markers:
             lines.append(("markers", f"{self.rows_with_markers:,} rows contain the template's markers; see markers="))
@@ -96,7 +101,7 @@ class Report:
         if self.fill is None:
             return "unknown"
         text = f"{self.fill:.2%}" + (f", targets {self.target_fill:.2%}" if self.target_fill is not None else "")
-        if self.padded_fill:
+        if self.padded_fill and not self.computed_tokens:
             text += (
                 f" (random padded batches of {PADDED_BATCH_SIZE}: {self.padded_fill:.0%},"
                 f" which is {self.fill / self.padded_fill:.1f}x the tokens to compute)"

@@ -44,11 +44,12 @@ class Block:
             raise self.error(row, problem if isinstance(problem, str) else problem(index))
 
     def drop(self, examples: Examples, is_lost: Flags, reason: str) -> Examples:
-        """The examples that are left. A bundle goes as a whole."""
+        """The examples that are left. A bundle goes as a whole, and counts once."""
         if not is_lost.any():
             return examples
-        bundles = examples.bundles
+        bundles, counted = examples.bundles, examples.rows[is_lost]
         if bundles is not None:
-            is_lost = np.repeat(group_sums(is_lost, bundles) > 0, np.diff(bundles))
-        self.ledger.drop(reason, self.numbers[examples.rows[is_lost]])
+            is_lost_bundle = group_sums(is_lost, bundles) > 0
+            is_lost, counted = np.repeat(is_lost_bundle, np.diff(bundles)), examples.rows[bundles[:-1][is_lost_bundle]]
+        self.ledger.drop(reason, self.numbers[counted])
         return examples[~is_lost]

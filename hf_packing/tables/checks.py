@@ -24,7 +24,7 @@ def check_rows(block: Block) -> None:
         lambda row: f"it has {lengths[row]:,} tokens, and the limit for a row is {MAX_ROW_TOKENS:,}",
     )
     _check_stamps(block)
-    unforeseen = [name for name in (c.LABELS, *c.LOSS_MASKS) if name not in schema.columns]
+    unforeseen = [name for name in (c.LABELS, *c.LOSS_MASKS, c.LOSS_WEIGHTS) if name not in schema.columns]
     for name in unforeseen if schema.has_bundles else [*unforeseen, c.BUNDLE_SIZES]:
         if block.has(name):
             block.refuse_rows(
@@ -42,6 +42,8 @@ def check_rows(block: Block) -> None:
             check_length(block, name, lists.lengths, block.usable)
         if name in (c.INPUT_IDS, c.LABELS):
             _check_ids(block, name, lists)
+        if name == c.LOSS_WEIGHTS or (name in c.LOSS_MASKS and pa.types.is_floating(lists.values.type)):
+            _check_weights(block, name, lists)
 
 
 def check_length(block: Block, name: str, lengths: Ints, rows: Flags) -> None:
@@ -79,6 +81,16 @@ def _check_ids(block: Block, name: str, lists: Lists) -> None:
     for fault, flags in faults.items():
         is_faulty = any_between(flags, lists.starts, lists.starts + lists.lengths)
         block.refuse_rows(is_faulty & block.usable, f"column {name!r} holds {fault}")
+
+
+def _check_weights(block: Block, name: str, lists: Lists) -> None:
+    values = to_numpy(lists.values.cast(pa.float64()).fill_null(np.nan if name == c.LOSS_WEIGHTS else 0))
+    if name == c.LOSS_WEIGHTS:
+        faults, problem = ~(np.isfinite(values) & (values >= 0)), f"{name} must be numbers from 0 up"
+    else:
+        faults = (values != 0) & (values != 1)
+        problem = f"column {name!r} holds a fraction. If these are weights, name the column {c.LOSS_WEIGHTS!r}"
+    block.refuse_rows(any_between(faults, lists.starts, lists.starts + lists.lengths) & block.usable, problem)
 
 
 def check_kind_of_labels(block: Block, examples: Examples) -> None:

@@ -29,8 +29,8 @@ def schema_for_packing(
 
     ``label_sequence`` is what the options take ``labels`` for. Raises ``SetupError`` if the rows say otherwise.
     """
-    _check_named("keep_columns", keep, survey)
-    _check_named("limits", limited, survey)
+    check_named("keep_columns", keep, survey)
+    check_named("limits", limited, survey)
     declared = declared_label_sequences(survey)
     if label_sequence == INPUT and TARGET in declared:
         raise SetupError("these rows are source and target pairs: pass max_target_length to pack them")
@@ -119,7 +119,7 @@ def warn_of_lost_tensors(names: Collection[str], why: str = "which do not have a
         warnings.warn(printable(message), DataLossWarning, stacklevel=2)
 
 
-def _check_named(option: str, names: Collection[str], survey: Survey) -> None:
+def check_named(option: str, names: Collection[str], survey: Survey) -> None:
     for name in names:
         if name not in survey.types:
             raise SetupError(f"{option} names {name!r}, but the columns are {list(survey.types)}")

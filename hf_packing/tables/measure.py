@@ -10,23 +10,30 @@ from hf_packing.core.ledger import Ledger
 from hf_packing.core.ragged import Ints, group_sums, offsets_of
 from hf_packing.core.structure import Structure
 from hf_packing.planning.patterns import histogram_of
+from hf_packing.tables.likeness import distinct_in, slices_of
 from hf_packing.tables.lists import Lists, is_list, to_numpy
 from hf_packing.tables.structure import structure_of
 
+#: The total of the packs' distinct tokens.
+COMPUTED = "computed_tokens"
 
-def measure(batch: pa.RecordBatch) -> Ledger:
-    """A ledger of these rows as written ones."""
+
+def measure(batch: pa.RecordBatch, shares_prefixes: bool = False) -> Ledger:
+    """A ledger of these rows as written ones. With ``shares_prefixes``, a row's length is its distinct tokens."""
     structure = structure_of(batch)
+    totals, sizes = _totals(batch, structure), group_sums(structure.lengths, structure.offsets)
+    if shares_prefixes:
+        ids = slices_of(Lists.of(batch[c.INPUT_IDS]).numbers(), offsets_of(structure.lengths)[:-1], structure.lengths)
+        sizes = distinct_in(ids, structure.offsets)
+        totals[COMPUTED] = int(sizes.sum())
     return Ledger(
-        totals=_totals(batch, structure),
-        lengths=Counter(histogram_of(structure.lengths)),
-        longest_row=int(group_sums(structure.lengths, structure.offsets).max(initial=0)),
+        totals=totals, lengths=Counter(histogram_of(structure.lengths)), longest_row=int(sizes.max(initial=0))
     )
 
 
-def totals_of(batch: pa.RecordBatch) -> Counter[str]:
+def totals_of(batch: pa.RecordBatch, shares_prefixes: bool = False) -> Counter[str]:
     """Only the ``totals`` of ``measure``, which is all that a stream keeps."""
-    return _totals(batch, structure_of(batch))
+    return measure(batch, True).totals if shares_prefixes else _totals(batch, structure_of(batch))
 
 
 def checksum(batch: pa.RecordBatch) -> int:

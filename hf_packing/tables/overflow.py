@@ -10,6 +10,7 @@ from hf_packing.planning.budget import Budget, Limit
 from hf_packing.tables.block import Block
 from hf_packing.tables.costs import costs_of, summed, with_column_costs
 from hf_packing.tables.examples import Examples
+from hf_packing.tables.likeness import distinct_in, ids_of
 
 # Cut tokens are counted last, for the examples that are kept.
 _UNCUT = "uncut size"
@@ -20,7 +21,7 @@ def fit(block: Block, examples: Examples, budget: Budget, overflow: str) -> Exam
     on_tokens = [limit for limit in budget.limits if limit.name in [sequence.limit for sequence in examples.spans]]
     if overflow in ("drop", "error"):
         for limit in on_tokens:
-            examples = _within(block, examples, limit, overflow)
+            examples = _within(block, examples, limit, overflow, budget.shares_prefixes)
     trained = _trained_flags(block)
     if overflow == "truncate":
         examples = _truncated(examples.with_fact(_UNCUT, examples.sizes), budget)
@@ -35,16 +36,18 @@ def fit(block: Block, examples: Examples, budget: Budget, overflow: str) -> Exam
     # No cut mends these: a limit on a column, and a bundle whose examples fit only one by one.
     for limit in budget.limits:
         if limit.column is not None or block.schema.has_bundles:
-            examples = _within(block, examples, limit, overflow)
+            examples = _within(block, examples, limit, overflow, budget.shares_prefixes)
     if overflow == "truncate":
         block.ledger.truncated_tokens += int((examples.facts[_UNCUT] - examples.sizes).sum())
     return examples.without_fact(_UNCUT)
 
 
-def _within(block: Block, examples: Examples, limit: Limit, overflow: str) -> Examples:
+def _within(block: Block, examples: Examples, limit: Limit, overflow: str, shares_prefixes: bool) -> Examples:
     bundles = examples.bundles
     costs = summed(costs_of(examples, Budget((limit,))), bundles)[limit.name]
     if bundles is not None:
+        if shares_prefixes and limit.name == INPUT.limit and (costs > limit.capacity).any():
+            costs = distinct_in(ids_of(examples, block.batch), bundles)
         costs = np.repeat(costs, np.diff(bundles))
     is_over = costs > limit.capacity
     is_on_tokens = any(limit.name == sequence.limit for sequence in examples.spans)

@@ -17,7 +17,7 @@ from hf_packing.core.types import Tokenizer, TokenizerLike
 from hf_packing.templates.encoding import Encoding, Outcome, attempt, from_mapping
 from hf_packing.templates.inputs import Select, Selection, rows_from_dicts
 from hf_packing.templates.limits import fit
-from hf_packing.templates.mapping import mapped_rows, with_columns
+from hf_packing.templates.mapping import has_fractional_weights, mapped_rows, with_columns
 from hf_packing.templates.output import OutputColumns
 from hf_packing.templates.rows import InputRow, Row, Storage, describe
 from hf_packing.templates.tokenizing.tokenizer import for_pickling, load_tokenizer, tokenizer_hash, tokenizer_name
@@ -76,6 +76,8 @@ class Template:
 
     def encode(self, row: Row) -> dict[str, list[Any]]:
         """The row's token columns, or ``{}`` if it failed or is too long."""
+        if self._weighted is not None and self._meets_weights([row]):
+            return self._weighted.encode(row)
         rows = rows_from_dicts([row], self._select, getattr(row, "storage", Storage.MEMORY))
         (outcome,) = self._run(self._encode_rows, rows, None)
         if not isinstance(outcome, Encoding):
@@ -84,6 +86,8 @@ class Template:
 
     def __call__(self, data: Any, indices: int | Sequence[int] | None = None) -> Any:
         """Encode the row or the batch that ``.map`` passes."""
+        if self._weighted is not None and has_fractional_weights(data):
+            return self._weighted(data, indices)
         rows, is_batch = mapped_rows(data, indices, self._select)
         numbers = [indices] if isinstance(indices, int) else indices
         output = self._output_beside(tuple(data.column_names if isinstance(data, pa.Table) else data))
@@ -93,11 +97,14 @@ class Template:
         return columns if is_batch else {name: column[0] for name, column in columns.items()}
 
     def __getstate__(self) -> dict[str, object]:
-        # What is built on first use would change the fingerprint, and may not pickle.
-        kept = {k: v for k, v in vars(self).items() if not isinstance(getattr(type(self), k, None), cached_property)}
+        kept = self._settings()
         if self.tokenizer is not None:
             kept["tokenizer"] = for_pickling(self.tokenizer)
         return {**kept, "_encoding_version": ENCODING_VERSION}
+
+    def _settings(self) -> dict[str, object]:
+        """The attributes, but for those built on first use: they would change the fingerprint, and may not pickle."""
+        return {k: v for k, v in vars(self).items() if not isinstance(getattr(type(self), k, None), cached_property)}
 
     # Hooks for the built-in templates.
 
@@ -118,6 +125,15 @@ class Template:
     def _note_columns(self) -> list[str]:
         may_cut = [] if self.overflow in ("drop", "error") else [c.TRUNCATED_TOKENS]
         return [c.DROP_REASON, *may_cut, c.ENCODED_WITH]
+
+    @cached_property
+    def _weighted(self) -> "Template | None":
+        """The same template with a ``loss_weights`` column, if it leaves that to the data."""
+        return None
+
+    def _meets_weights(self, rows: Sequence[Row]) -> bool:
+        """Whether one of these rows needs that column."""
+        return False
 
     def _warm_up(self) -> None:
         """Build what worker processes can inherit."""
@@ -140,7 +156,8 @@ class Template:
     @property
     def _schema(self) -> Schema:
         """What the template declares about its rows."""
-        columns = {name: Column(Role.TOKEN) for name in self.token_columns}
+        columns = {name: Column(Role.TOKEN) for name in self._list_columns() if name not in c.BOUNDARIES}
+        columns |= {name: Column(Role.TOKEN) for name in self.token_columns}
         if c.LABELS in columns:
             columns[c.LABELS] = Column(Role.TOKEN, self._label_sequence)
         return Schema(columns, self.mask_first_label)

@@ -46,6 +46,8 @@ class Encoding:
     def column(self, name: str) -> Numbers:
         if name == c.SEQ_LENGTHS:
             return np.array([len(example) for example in self.examples], np.int32)
+        if name == c.BUNDLE_SIZES and name not in self.examples[0].columns:  # the row's examples stay together
+            return np.array([len(self.examples)], np.int32)
         if name == c.POSITION_IDS and name not in self.examples[0].columns:
             return np.concatenate([np.arange(len(example), dtype=np.int32) for example in self.examples])
         if len(self.examples) == 1:
@@ -65,7 +67,9 @@ def from_mapping(output: Mapping[str, Any] | None, types: Mapping[str, str]) -> 
     unknown = output.keys() - {*types, c.ATTENTION_MASK}
     if unknown:
         raise SetupError(f"the template returned {sorted(unknown)}; declare each in its `token_columns`, with a dtype")
-    types = {name: dtype for name, dtype in types.items() if name not in (c.POSITION_IDS, c.SEQ_LENGTHS)}
+    types = {
+        name: dtype for name, dtype in types.items() if name not in (c.POSITION_IDS, c.SEQ_LENGTHS, c.BUNDLE_SIZES)
+    }
     output = {c.LABELS: output.get(c.INPUT_IDS), **output}
     missing = types.keys() - output.keys()
     if missing:

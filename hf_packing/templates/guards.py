@@ -59,7 +59,7 @@ def _media(value: object, read: Iterable[object]) -> str | None:
 
 
 def _preference(value: object, read: Iterable[object]) -> str | None:
-    return "marks a preference pair, which this template cannot train"
+    return "marks a preference pair, which needs PreferenceTemplate"
 
 
 def _verdict(value: object, read: Iterable[object]) -> str | None:

@@ -8,6 +8,8 @@ from hf_packing.compat.lazy_rows import lazy_data
 from hf_packing.core.errors import SetupError
 from hf_packing.core.types import Json
 from hf_packing.core.written import WRITTEN
+from hf_packing.templates.chat.shapes.reading import fold
+from hf_packing.templates.chat.shapes.switches import WEIGHT_KEYS
 from hf_packing.templates.inputs import Select, rows_from_columns, rows_from_dicts, rows_from_table
 from hf_packing.templates.rows import InputRow, Row, Storage, plain
 
@@ -30,6 +32,19 @@ def mapped_rows(data: object, indices: int | Sequence[int] | None, select: Selec
         return rows_from_dicts([data], select, Storage.UNKNOWN), False
     count = len(next(iter(data.values())))
     return rows_from_columns(tuple(data), count, lambda name: [*map(plain, data[name])], select, Storage.UNKNOWN), True
+
+
+def has_fractional_weights(data: object) -> bool:
+    """Whether the types show it. All rows of a ``map`` must get the same columns, so the values cannot decide."""
+    table = data if isinstance(data, pa.Table) else getattr(data, "pa_table", None)
+    return table is not None and any(map(_has_weight_field, table.schema.types))
+
+
+def _has_weight_field(kind: pa.DataType) -> bool:
+    message = getattr(kind, "value_type", None)
+    if message is None or not pa.types.is_struct(message):
+        return False
+    return any(fold(field.name) in WEIGHT_KEYS and pa.types.is_floating(field.type) for field in message)
 
 
 def with_columns(table: pa.Table, added: pa.Table) -> pa.Table:

@@ -22,8 +22,8 @@ class Rendering(NamedTuple):
     """One example as text, with the parts of it that are trained."""
 
     text: Text
-    #: For each span of the text, whether it is trained.
-    trained: Sequence[bool] = ()
+    #: For each span of the text, its weight in the loss: 0 or False if it is not trained.
+    trained: Sequence[float] = ()
     #: Whether everything outside the spans is trained.
     rest_trained: bool = False
     has_markers: bool = False
@@ -45,7 +45,9 @@ class RenderedTemplate(Template):
         outcome = own.error or self._encode_batch([own])[0]
         if isinstance(outcome, DataError):
             raise outcome
-        names = [c.INPUT_IDS, c.LABELS, *[c.SEQ_LENGTHS] * (len(outcome.examples) > 1)]
+        names = list(outcome.examples[0].columns)
+        if len(outcome.examples) > 1:
+            names.append(c.SEQ_LENGTHS)
         return {name: outcome.column(name).tolist() for name in names}
 
     def _render(self, row: InputRow) -> list[Rendering]:
@@ -56,7 +58,7 @@ class RenderedTemplate(Template):
         ids = tokens.ids
         labels = ids.copy() if rendering.rest_trained else np.full(len(ids), c.IGNORE, np.int32)
         for (start, stop), trained in zip(tokens.spans, rendering.trained, strict=True):
-            if trained != rendering.rest_trained:
+            if bool(trained) != rendering.rest_trained:
                 labels[start:stop] = ids[start:stop] if trained else c.IGNORE
         return Example({c.INPUT_IDS: ids, c.LABELS: labels})
 
@@ -86,9 +88,12 @@ class RenderedTemplate(Template):
         if self._is_customised():
             return super()._encode_rows(rows)
         return [
-            attempt(fit, outcome, self.max_length, self.overflow) if isinstance(outcome, Encoding) else outcome
-            for outcome in self._encode_batch(rows)
+            attempt(self._fit, row, outcome) if isinstance(outcome, Encoding) else outcome
+            for row, outcome in zip(rows, self._encode_batch(rows), strict=True)
         ]
+
+    def _fit(self, row: InputRow, encoding: Encoding) -> Encoding:
+        return fit(encoding, self.max_length, self.overflow)
 
     def _encode_batch(self, rows: Sequence[InputRow]) -> list[Outcome]:
         rendered = [attempt(self._checked_render, row) for row in rows]

@@ -14,8 +14,9 @@ from hf_packing.core.schema import INPUT, TARGET
 from hf_packing.training.collators.packed import PackedCollator
 from hf_packing.training.collators.packs import Pack, packs_in
 from hf_packing.training.collators.rows import Arrays, Batch, Row
-from hf_packing.training.isolation.architecture import architecture_of, is_masked_lm
+from hf_packing.training.isolation.architecture import architecture_of
 from hf_packing.training.isolation.gradients import GradientSample, as_in_training
+from hf_packing.training.isolation.heads import is_masked_lm
 from hf_packing.training.isolation.install import installation_of
 from hf_packing.training.isolation.parts import config_of, text_config_of, unwrap
 from hf_packing.training.isolation.running import (

@@ -1,7 +1,8 @@
 """``encode``: a template over a dataset by the fastest path."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
@@ -9,7 +10,8 @@ from datasets import Dataset, Features, IterableDataset
 from datasets.utils import tqdm
 
 from hf_packing.compat.datasets import source_of
-from hf_packing.core.errors import SetupError, check_names
+from hf_packing.core import columns as c
+from hf_packing.core.errors import DataError, SetupError, check_names
 from hf_packing.core.types import JsonObject
 from hf_packing.executors.dataset.cache import Caching, Output, cached
 from hf_packing.executors.dispatch import AnyDataset, dispatch
@@ -42,17 +44,29 @@ def encode(
         raise SetupError(f"template must be a Template or a function, got {template!r}")
     keep = check_names("keep_columns", keep_columns)
 
-    def on_dataset(rows: Dataset, cache: Caching) -> Dataset:
-        def make() -> Output:
-            encoder = make_encoder(template, rows.features, kept_features(rows.features, keep), rows.with_format(None))
-            return Output(encoder.features, _tables(rows, encoder, cache))
+    weighted = template._weighted if isinstance(template, Template) else None
 
-        return cached(rows, "encode", {"template": template, "keep_columns": keep}, cache, make)
+    def on_dataset(rows: Dataset, cache: Caching) -> Dataset:
+        def run(coder: Template | RowFunction) -> Dataset:
+            def make() -> Output:
+                encoder = make_encoder(coder, rows.features, kept_features(rows.features, keep), rows.with_format(None))
+                tables = _tables(rows, encoder, cache)
+                return Output(encoder.features, _until_weighted(tables) if weighted and coder is template else tables)
+
+            return cached(rows, "encode", {"template": coder, "keep_columns": keep}, cache, make)
+
+        try:
+            return run(template)
+        except DataError as error:  # starting again costs data without weights nothing
+            if weighted is None or c.NEEDS_WEIGHTS not in str(error):
+                raise
+        return run(weighted)
 
     def on_stream(rows: IterableDataset) -> IterableDataset:
         def job() -> ChunkJob:
             known = rows.features or (stream_sample(rows, SAMPLE_ROWS, needs_tokens=False).features if keep else None)
-            encoder = make_encoder(template, rows.features, kept_features(known, keep), _first_rows(rows))
+            coder = suited_to(template, _first_rows(rows))
+            encoder = make_encoder(coder, rows.features, kept_features(known, keep), _first_rows(rows))
             return ChunkJob(encoder.features, {"transform": "encode"}, encoder, num_proc)
 
         return stream_of([rows], job)
@@ -79,13 +93,28 @@ def make_encoder(
     return encoder
 
 
+def suited_to(template: Template | RowFunction, first_rows: Iterable[JsonObject]) -> Template | RowFunction:
+    """The template with a ``loss_weights`` column, if it leaves that to the data and the first rows need one."""
+    if not isinstance(template, Template) or template._weighted is None:
+        return template
+    return template._weighted if template._meets_weights(list(islice(first_rows, SAMPLE_ROWS))) else template
+
+
+def _until_weighted(tables: Generator[pa.Table, None, None]) -> Iterator[pa.Table]:
+    with closing(tables):
+        for table in tables:
+            if c.NEEDS_WEIGHTS in table[c.DROP_REASON].unique().to_pylist():
+                raise DataError(c.NEEDS_WEIGHTS)
+            yield table
+
+
 def _first_rows(stream: IterableDataset) -> Iterator[JsonObject]:
     with closing(Reader(source_of(stream))) as reader:
         while reader.row < MAX_LEADING_FAILURES and len(chunk := reader.read(1)):
             yield from as_rows(chunk, stream.features)
 
 
-def _tables(dataset: Dataset, encoder: Encoder, caching: Caching) -> Iterator[pa.Table]:
+def _tables(dataset: Dataset, encoder: Encoder, caching: Caching) -> Generator[pa.Table, None, None]:
     rows = dataset.with_format("arrow", columns=encoder.columns(dataset.column_names))
     row_bytes = 1 + dataset.data.nbytes // max(1, len(dataset.data))
     share = -(-len(dataset) // (caching.num_proc or 1))

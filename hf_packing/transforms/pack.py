@@ -12,7 +12,7 @@ from datasets import ClassLabel, Dataset, IterableDataset
 from hf_packing.core import columns as c
 from hf_packing.core.errors import DataError, SetupError, check_choice, check_int, check_names
 from hf_packing.core.ledger import Ledger
-from hf_packing.core.ragged import Flags, Ints
+from hf_packing.core.ragged import Flags, Ints, group_sums
 from hf_packing.core.schema import INPUT, TARGET, Role, Schema
 from hf_packing.executors.dataset.cache import Caching
 from hf_packing.executors.dataset.grouping import grouped_dataset
@@ -22,14 +22,16 @@ from hf_packing.executors.sampling import SAMPLE_ROWS, Sample, cached_sample, st
 from hf_packing.executors.stream.grouping import WindowJob
 from hf_packing.executors.stream.stage import stream_of
 from hf_packing.planning.arrays import Seed
-from hf_packing.planning.budget import EXAMPLES, Budget
-from hf_packing.planning.plan import PlanOptions, make_plan, spread
+from hf_packing.planning.budget import EXAMPLES, TOKENS, Budget, Costs
+from hf_packing.planning.plan import Plan, PlanOptions, make_plan, spread
+from hf_packing.planning.sharing import SharingPlanner
 from hf_packing.stored.migrations import Stored, defaults_of
 from hf_packing.stored.record import Record
 from hf_packing.tables.build import packed_table
 from hf_packing.tables.costs import costs_of, summed, with_column_costs
 from hf_packing.tables.examples import Examples, Groups
-from hf_packing.tables.inference import schema_for_packing
+from hf_packing.tables.inference import check_named, schema_for_packing
+from hf_packing.tables.likeness import GROUP, IDS, distinct_in, groups_of, ids_of
 from hf_packing.tables.scan import find_examples
 from hf_packing.tables.source import Source
 
@@ -52,6 +54,8 @@ def pack(
     buffer_size: int = 1000,
     mask_first_label: bool | None = None,
     limits: Mapping[str, int] | None = None,
+    share_prefixes: bool = False,
+    group_by: str | None = None,
     **caching: Any,
 ) -> AnyDataset:
     """Pack encoded rows into rows of at most ``max_length`` tokens.
@@ -69,6 +73,9 @@ def pack(
             unless the labels are classes, as in token classification.
         limits: Further limits on a pack, by column. An example costs its number, the sum of its list of
             numbers, or the length of any other list.
+        share_prefixes: Put examples that begin alike together, and count each distinct prefix once against
+            ``max_length``, as a prepared causal model computes it. The packs still store every token.
+        group_by: A column whose equal values mark a group. A group shares a pack if it fits one. The column is kept.
         **caching: ``num_proc`` and the caching options of ``Dataset.map``.
 
     >>> rows = Dataset.from_dict({"input_ids": [[41, 42], [51, 52, 53]]})
@@ -76,8 +83,9 @@ def pack(
     {'input_ids': [41, 42, 51, 52, 53], 'position_ids': [0, 1, 0, 1, 2], 'seq_lengths': [2, 3]}
     """
     plan = PlanOptions(max_length, strategy, max_examples, max_target_length, limits)
+    keep = check_names("keep_columns", keep_columns)
     options = PackOptions(
-        plan, overflow, seed, check_names("keep_columns", keep_columns), position_ids, multiple_of, mask_first_label
+        plan, overflow, seed, keep, position_ids, multiple_of, mask_first_label, share_prefixes, group_by
     )
     buffer_size = check_int("buffer_size", buffer_size)
 
@@ -105,6 +113,8 @@ class PackOptions:
     position_ids: bool = True
     multiple_of: int = 1
     mask_first_label: bool | None = None
+    share_prefixes: bool = False
+    group_by: str | None = None
 
     def __post_init__(self) -> None:
         check_choice("overflow", self.overflow, c.OVERFLOW_POLICIES)
@@ -112,6 +122,19 @@ class PackOptions:
         object.__setattr__(self, "multiple_of", check_int("multiple_of", self.multiple_of))
         if self.plan.max_target_length and self.overflow == "split":
             raise SetupError('overflow="split" would part a source from its target; use "drop" or "truncate"')
+        if self.group_by is not None and not isinstance(self.group_by, str):
+            raise SetupError(f"group_by must be the name of one column, got {self.group_by!r}")
+        if self.gathers and self.plan.strategy not in ("tight", "bfd"):
+            raise SetupError(
+                "share_prefixes and group_by choose who shares a pack, so they need strategy='tight' or 'bfd'"
+            )
+        if self.share_prefixes and self.plan.max_target_length:
+            raise SetupError("share_prefixes is for causal models; in an encoder, a prefix depends on what follows it")
+
+    @property
+    def gathers(self) -> bool:
+        """Whether examples are put together by what they are, and not by their lengths alone."""
+        return bool(self.share_prefixes) or self.group_by is not None
 
     def flat(self) -> Stored:
         """As a record and a checkpoint store them."""
@@ -127,7 +150,8 @@ class Packer(Grouper):
     def __init__(self, sample: Sample, options: PackOptions) -> None:
         super().__init__(_schema_for(sample, options), sample.features)
         self.options = options
-        self.budget = options.plan.budget
+        self.shares_prefixes = bool(options.share_prefixes)
+        self.budget = replace(options.plan.budget, shares_prefixes=self.shares_prefixes)
         self.counts_positions = options.position_ids
         if self.schema.has_bundles:
             options.plan.check_strategy_for("bundles of examples")
@@ -143,23 +167,49 @@ class Packer(Grouper):
         # `wrap` cuts long rows anyway, and loses nothing by it.
         cuts = self.options.plan.strategy == "wrap" and self.options.overflow in ("drop", "split")
         budget = Budget() if cuts else self.budget
-        return find_examples(batch, numbers, self.schema, ledger, budget, self.options.overflow)
+        examples = find_examples(batch, numbers, self.schema, ledger, budget, self.options.overflow)
+        return self._with_likeness(examples, batch, numbers)
 
     def find_again(self, carried: pa.RecordBatch) -> Examples:
-        return with_column_costs(super().find_again(carried), carried, self.schema, self.budget)
+        examples = with_column_costs(super().find_again(carried), carried, self.schema, self.budget)
+        return self._with_likeness(examples, carried, None)
+
+    def _with_likeness(self, examples: Examples, batch: pa.RecordBatch, numbers: Ints | None) -> Examples:
+        if self.shares_prefixes:
+            examples = examples.with_fact(IDS, ids_of(examples, batch))
+        if self.options.group_by is not None:
+            examples = examples.with_fact(GROUP, groups_of(examples, batch, self.options.group_by, numbers))
+        return examples
+
+    def _costs(self, examples: Examples, budget: Budget, offsets: Ints | None) -> Costs:
+        """Those of bundles or of packs."""
+        costs = summed(costs_of(examples, budget), offsets)
+        if IDS not in examples.facts or offsets is None:
+            return costs
+        return {**costs, TOKENS: distinct_in(examples.facts[IDS], offsets)}
+
+    def _gathered(self, examples: Examples, costs: Costs, seed: Seed) -> Plan:
+        bundles, ids, groups = examples.bundles, examples.facts.get(IDS), examples.facts.get(GROUP)
+        firsts = slice(None) if bundles is None else bundles[:-1]
+        stored = examples.lengths if bundles is None else group_sums(examples.lengths, bundles)
+        planner = SharingPlanner(costs, stored, None if ids is None else list(ids[firsts]), self.options.plan, seed)
+        return planner.plan(None if groups is None else groups[firsts])
 
     def plan(self, examples: Examples, seed: Seed, record: Record, is_last: bool = True) -> Groups:
-        costs = summed(costs_of(examples, self.budget), examples.bundles)
-        # The emptiest pack of a window is carried over, so there is no gain in searching for one pack less.
-        plan = make_plan(costs, self.options.plan, seed, slack=0 if is_last else 1)
-        record.facts |= {"lower_bound": plan.lower_bound, "note": plan.note}
+        costs = self._costs(examples, self.budget, examples.bundles)
+        if self.options.gathers and len(examples):
+            plan = self._gathered(examples, costs, seed)
+        else:  # the emptiest pack of a window is carried over, so there is no gain in searching for one pack less
+            plan = make_plan(costs, self.options.plan, seed, slack=0 if is_last else 1)
+        # With sharing, other packs of the same examples might hold fewer distinct tokens.
+        record.facts |= {"lower_bound": None if self.shares_prefixes else plan.lower_bound, "note": plan.note}
         return Groups.planned(examples, plan)
 
     def hold_back(self, groups: Groups, allowed: Flags, carry_size: int) -> Flags:
         plan = self.options.plan
         # A pack that has its most examples may still gain by taking longer ones, so that limit is judged apart.
         on_sizes = self.budget.without(EXAMPLES)
-        fill = on_sizes.fill(summed(costs_of(groups.examples, on_sizes), groups.offsets))
+        fill = on_sizes.fill(self._costs(groups.examples, on_sizes, groups.offsets))
         takes_more = groups.counts != plan.max_examples
         held = np.zeros(len(groups), bool)
         if plan.keeps_order:
@@ -169,6 +219,10 @@ class Packer(Grouper):
             emptiest = emptiest[(allowed & (fill < _FULL_ENOUGH))[emptiest]]
             held[emptiest[np.cumsum(groups.counts[emptiest]) <= carry_size]] = True
             held[emptiest[:1]] |= takes_more[emptiest[:1]]
+        if GROUP in groups.examples.facts and len(groups):  # the rest of the last row's group may be still to come
+            numbers = groups.examples.facts[GROUP]
+            is_open = groups.sums(numbers == numbers[groups.examples.rows.argmax()]) > 0
+            held |= allowed & is_open & (is_open.sum() == 1)
         # The last window needs examples to spread over the packs that even the count.
         reserve = self.options.multiple_of - 1
         spare = np.flatnonzero(allowed & ~held & ((groups.counts > 1) | plan.keeps_order))
@@ -197,6 +251,9 @@ def _schema_for(sample: Sample, options: PackOptions) -> Schema:
         mask_first = False
     label_sequence = TARGET if options.plan.max_target_length else INPUT
     keep, limited = list(options.keep_columns), list(options.plan.limits or ())
+    if options.group_by is not None and options.group_by not in keep:
+        check_named("group_by", [options.group_by], sample.survey)
+        keep.append(options.group_by)
     return schema_for_packing(sample.survey, keep, label_sequence, mask_first, limited)
 
 

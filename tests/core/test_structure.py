@@ -47,7 +47,7 @@ def test_a_bundle_is_dropped_whole(kind):
     packed = kind(bundled(untrained, untrained | {"bundle_sizes": [1, 1]}, {})).pack(8, strategy="sequential")
     (pack,) = packed
     assert (examples_of([pack]), pack["bundle_sizes"]) == ([[1, 2], [1, 2], [3, 4, 5]], [1, 2])
-    assert hp.report(packed).dropped == {"no supervised tokens": 3}
+    assert hp.report(packed).dropped == {"no supervised tokens": 2}
 
 
 @pytest.mark.parametrize(

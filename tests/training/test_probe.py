@@ -18,6 +18,7 @@ HEADER, *ENTRIES = map(json.loads, Path(table.__file__).with_name("models.jsonl"
 SPREAD = ["llama", "gemma3", "gpt_oss", "deepseek_v3", "llama4_text", "falcon", "mpt", "qwen3_5", "qwen3_next"]
 SPREAD += ["lfm2", "mamba", "mamba2", "bamba", "jamba", "falcon_h1", "nemotron_h", "granitemoehybrid", "zamba2"]
 SPREAD += ["recurrent_gemma", "rwkv", "xlm-roberta", "mpnet", "fnet", "marian", "t5gemma", "m2m_100", "qwen2_vl"]
+SPREAD += ["mllama", "opt"]
 
 
 @pytest.mark.parametrize("case", [case for case in model_table.all_cases() if case.model_type in SPREAD], ids=str)

@@ -105,7 +105,7 @@ class _Task:
         with pq.ParquetWriter(self.folder / name, schema) as writer:
             for start, stop in blocks(groups.sums(groups.examples.sizes), _ROW_GROUP_TOKENS):
                 table = self.grouper.build(source, groups[start:stop]).cast(schema)
-                ledger.merge(measure(one_batch(table)))
+                ledger.merge(measure(one_batch(table), self.grouper.shares_prefixes))
                 writer.write_table(table)
         return name
 

@@ -24,7 +24,7 @@ from hf_packing.tables.build import example_table
 from hf_packing.tables.examples import Examples
 from hf_packing.tables.inference import is_tensor, warn_of_lost_tensors
 from hf_packing.tables.lists import LazyText, from_text, one_batch
-from hf_packing.tables.measure import totals_of
+from hf_packing.tables.measure import COMPUTED, totals_of
 from hf_packing.tables.source import Source
 
 
@@ -92,7 +92,7 @@ class WindowJob(Job):
 
     def _account(self, progress: Progress, ready: pa.Table, is_shard: bool) -> None:
         ledger = progress.record.ledger
-        ledger.totals.update(totals_of(one_batch(ready)))
+        ledger.totals.update(totals_of(one_batch(ready), self.grouper.shares_prefixes))
         has_nothing_yet = ledger.rows and not ledger.totals["rows"] and not progress.waits
         # Other shards may hold usable rows, so one that has none just ends.
         if has_nothing_yet and ((progress.ended and not is_shard) or ledger.rows >= MAX_LEADING_FAILURES):
@@ -115,7 +115,7 @@ def progress_of(stream: IterableDataset) -> Progress | None:
         return Progress(Record(runners[0].job.options))
     progress = Progress.from_json(state["books"])
     unsent = from_text(state["ready"]).slice(state["emitted"])
-    progress.record.ledger.totals.subtract(totals_of(one_batch(unsent)))
+    progress.record.ledger.totals.subtract(totals_of(one_batch(unsent), COMPUTED in progress.record.ledger.totals))
     progress.ended = progress.ended and not len(unsent)
     return progress
 

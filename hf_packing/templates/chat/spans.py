@@ -16,22 +16,26 @@ def labelled_spans(
     messages: list[Message],
     trained: Collection[int],
     everything: bool,
-) -> tuple[list[Span], list[bool]]:
-    """The spans in order, and whether each is trained. The text between them is trained only with ``everything``."""
-    turns = [t for t in turns if t.start < t.stop and (t.is_answer or (everything and t.message not in trained))]
+) -> tuple[list[Span], list[float]]:
+    """The spans in order, and the weight of each. The text between them is trained only with ``everything``."""
+
+    def weight(turn: Turn) -> float:
+        return float(messages[turn.message].get("weight", 1)) if turn.message in trained else 0.0
+
+    turns = [t for t in turns if t.start < t.stop and (t.is_answer or (everything and weight(t) != 1))]
     holes = [hole for anchor in anchors or () for hole in _holes(text, anchor, messages[anchor.mark.message])]
     if not holes:
-        return [(turn.start, turn.stop) for turn in turns], [turn.message in trained for turn in turns]
-    pieces = [(hole, False) for hole in holes]
+        return [(turn.start, turn.stop) for turn in turns], list(map(weight, turns))
+    pieces = [(hole, 0.0) for hole in holes]
     for turn in turns:
         start = turn.start
         for hole_start, hole_stop in holes:
             if turn.start <= hole_start < turn.stop:
-                pieces.append(((start, hole_start), turn.message in trained))
+                pieces.append(((start, hole_start), weight(turn)))
                 start = hole_stop
-        pieces.append(((start, turn.stop), turn.message in trained))
+        pieces.append(((start, turn.stop), weight(turn)))
     pieces = sorted(piece for piece in pieces if piece[0][0] < piece[0][1])
-    return [span for span, _ in pieces], [is_trained for _, is_trained in pieces]
+    return [span for span, _ in pieces], [weight for _, weight in pieces]
 
 
 def _holes(text: str, anchor: Anchor, message: Message) -> list[Span]:

@@ -3,15 +3,18 @@
 import datetime
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache
 
+import numpy as np
 from jinja2 import TemplateError
 
 from hf_packing.core import columns as c
 from hf_packing.core.errors import RowError, SetupError, check_choice
 from hf_packing.core.types import JsonObject, TokenizerLike
 from hf_packing.templates.chat.labeller import Labeller
-from hf_packing.templates.chat.messages import UNTRAINED, Conversation
+from hf_packing.templates.chat.long_chats import LongChat
+from hf_packing.templates.chat.messages import UNTRAINED, Conversation, Message
 from hf_packing.templates.chat.presence import Omissions
 from hf_packing.templates.chat.renderer import Renderer
 from hf_packing.templates.chat.shapes.columns import RESERVED_VARIABLES, find_chat_columns
@@ -20,10 +23,12 @@ from hf_packing.templates.chat.shapes.conversation import read_conversation
 from hf_packing.templates.chat.shapes.reading import Reading
 from hf_packing.templates.chat.source import Source, read_source, todays_date
 from hf_packing.templates.chat.spans import labelled_spans
-from hf_packing.templates.encoding import Example
+from hf_packing.templates.encoding import Encoding, Example, attempt
 from hf_packing.templates.guards import ANSWER_GUARDS, NAMED_ANSWER_GUARDS, Guard
+from hf_packing.templates.inputs import rows_from_dicts
+from hf_packing.templates.limits import too_long
 from hf_packing.templates.rendered import RenderedTemplate, Rendering
-from hf_packing.templates.rows import InputRow
+from hf_packing.templates.rows import InputRow, Row, Storage
 from hf_packing.templates.tokenizing.engine import Text, Tokens
 from hf_packing.templates.tokenizing.tokenizer import backend_of
 
@@ -50,15 +55,19 @@ class ChatTemplate(RenderedTemplate):
         markers: What to do where a message contains the template's own markers: ``"keep"`` them as
             special tokens, tokenize them as ``"text"``, or ``"drop"`` the row. Labels never move.
         chat_template_kwargs: The template's variables. A column of that name overrides them per row.
-        overflow: Also ``"truncate_turns"``, which cuts after the last assistant turn that fits.
+        overflow: Also ``"truncate_turns"``, which keeps the first turns that fit; ``"keep_last_turns"``, which keeps
+            the system message and the last ones; and ``"split_turns"``, which makes several chats.
+        loss_weights: Whether to write that column, from each message's ``weight``. By default it is written if
+            the data is seen to have a weight other than 0 and 1.
         engine: ``"reference"`` never uses the fast tokenizer engine.
         ignore_columns: Columns and message keys to leave out knowingly.
         date: For a template that prints the date. By default it is the day on which this object is made.
     """
 
-    _overflow_policies = (*c.OVERFLOW_POLICIES, "truncate_turns")
+    _overflow_policies = (*c.OVERFLOW_POLICIES, *c.TURN_POLICIES)
     #: In ISO form. None if the template prints no date, so that its fingerprint outlasts the day.
     date: str | None = None
+    loss_weights: bool | None = None
 
     def __init__(
         self,
@@ -77,6 +86,7 @@ class ChatTemplate(RenderedTemplate):
         engine: str = "auto",
         ignore_columns: str | Iterable[str] = (),
         date: str | datetime.date | None = None,
+        loss_weights: bool | None = None,
     ) -> None:
         check_choice("train_on", train_on, TRAIN_ON)
         if (prompt is None) != (completion is None):
@@ -91,6 +101,7 @@ class ChatTemplate(RenderedTemplate):
         self.prompt = prompt
         self.completion = completion
         self.per_turn = per_turn
+        self.loss_weights = loss_weights
         self.markers = markers or ("text" if getattr(self.tokenizer, "sanitize_control_tokens", False) else "keep")
         self.chat_template_kwargs = dict(chat_template_kwargs or {})
         check_choice("markers", self.markers, MARKER_POLICIES)
@@ -167,12 +178,29 @@ class ChatTemplate(RenderedTemplate):
         return self._sources, self.chat_template_kwargs, self.train_on, self.per_turn, self.markers
 
     def _makes_several(self) -> bool:
-        return self.per_turn or super()._makes_several()
+        return self.per_turn or self.overflow == "split_turns" or super()._makes_several()
+
+    def _list_columns(self) -> dict[str, str]:
+        return super()._list_columns() | ({c.LOSS_WEIGHTS: "float32"} if self.loss_weights else {})
+
+    @cached_property
+    def _weighted(self) -> "ChatTemplate | None":
+        if self.loss_weights is not None or self._is_customised():
+            return None
+        weighted = object.__new__(type(self))
+        vars(weighted).update(self._settings(), loss_weights=True)
+        return weighted
+
+    def _meets_weights(self, rows: Sequence[Row]) -> bool:
+        usable = [row for row in rows_from_dicts(rows, self._select, Storage.MEMORY) if row.error is None]
+        outcomes = (attempt(self._read, row) for row in usable)
+        return any(isinstance(outcome, RowError) and outcome.reason == c.NEEDS_WEIGHTS for outcome in outcomes)
 
     def _note_columns(self) -> list[str]:
         return [*super()._note_columns(), c.HAS_MARKERS]
 
-    def _render(self, row: InputRow) -> list[Rendering]:
+    def _read(self, row: InputRow) -> tuple[Labeller, Conversation, list[int]]:
+        """The row's conversation, and the messages that are trained."""
         variables = read_variables(row, self._variables)
         context = read_context(row, variables)
         labeller = self._labeller(json.dumps(variables) if variables else "{}", "tools" in context)
@@ -180,9 +208,45 @@ class ChatTemplate(RenderedTemplate):
         trained = self._trained_messages(chat)
         if not trained:
             raise RowError(c.NO_SUPERVISED_TOKENS)
-        if self.per_turn:
-            return [self._render_until(row, labeller, chat, index + 1, {index}) for index in trained]
-        return [self._render_until(row, labeller, chat, len(chat.messages), set(trained))]
+        if not self.loss_weights and any(chat.messages[index].get("weight", 1) != 1 for index in trained):
+            raise RowError(c.NEEDS_WEIGHTS)
+        return labeller, chat, trained
+
+    def _render(self, row: InputRow) -> list[Rendering]:
+        labeller, chat, trained = self._read(row)
+        return [self._render_until(row, labeller, chat, stop, own) for stop, own in self._stops(chat, trained)]
+
+    def _stops(self, chat: Conversation, trained: list[int]) -> list[tuple[int, set[int]]]:
+        """For each example, the message before which it ends, and those that it trains."""
+        return [(index + 1, {index}) for index in trained] if self.per_turn else [(len(chat.messages), set(trained))]
+
+    def _fit(self, row: InputRow, encoding: Encoding) -> Encoding:
+        limit = self.max_length
+        if self.overflow not in ("keep_last_turns", "split_turns") or limit is None:
+            return super()._fit(row, encoding)
+        if all(len(example) <= limit for example in encoding.examples):
+            return super()._fit(row, encoding)
+        # What the row has to report was counted when it was rendered whole.
+        scratch = InputRow(row, row.reader, row.storage)
+        labeller, chat, trained = self._read(scratch)
+
+        def encode(indices: list[int], own: set[int]) -> Example:
+            part = replace(chat, messages=[chat.messages[index] for index in indices])
+            places = {place for place, index in enumerate(indices) if index in own}
+            rendering = self._render_until(scratch, labeller, part, len(indices), places)
+            tokens = None if rendering.text.literal else self._engine.encode([rendering.text])[0]
+            return self._encoding([rendering], [tokens]).examples[0]
+
+        fitted = Encoding(has_markers=encoding.has_markers)
+        for whole, (stop, own) in zip(encoding.examples, self._stops(chat, trained), strict=True):
+            long_chat = LongChat(chat.messages[:stop], own, whole, encode, limit)
+            splits = self.overflow == "split_turns" and not self.per_turn
+            examples, lost = long_chat.split() if splits else long_chat.keep_last()
+            fitted.examples += examples
+            fitted.truncated_tokens += lost
+        if not fitted.examples:
+            raise too_long(max(map(len, encoding.examples)), "max_length", limit, self.overflow)
+        return fitted
 
     def _trained_messages(self, chat: Conversation) -> list[int]:
         indices: Sequence[int] = range(len(chat.messages))
@@ -202,14 +266,14 @@ class ChatTemplate(RenderedTemplate):
         if has_markers and self.markers == "drop":
             raise RowError("template markers in the text")
         literal = labeller.marker_spans(messages, context, text) if has_markers and self.markers == "text" else ()
-        is_one_span = everything and len(trained) == stop and not any(UNTRAINED in message for message in messages)
+        is_one_span = everything and len(trained) == stop and not any(map(_has_own_weights, messages))
         found = labeller.label(messages, context, text, not is_one_span or self.overflow == "truncate_turns")
         if found.omissions is not None:
             self._account_for(found.omissions, row, chat, stop, trained)
         turns, additions = labeller.stops.ended(text, found.turns, messages, trained)
         row.count(c.ADDED_STOP_TOKENS, len(additions))
-        spans, is_trained = labelled_spans(text, turns, found.anchors, messages, trained, everything)
-        return Rendering(Text(text, spans, literal).with_added(additions), is_trained, everything, has_markers)
+        spans, weights = labelled_spans(text, turns, found.anchors, messages, trained, everything)
+        return Rendering(Text(text, spans, literal).with_added(additions), weights, everything, has_markers)
 
     def _account_for(
         self, omissions: Omissions, row: InputRow, chat: Conversation, stop: int, trained: set[int]
@@ -225,7 +289,16 @@ class ChatTemplate(RenderedTemplate):
         example = super()._example(rendering, tokens)
         if self.overflow == "truncate_turns":
             example.turn_ends = [stop for (_, stop), on in zip(tokens.spans, rendering.trained, strict=True) if on]
+        if self.loss_weights:
+            weights = example.columns[c.LOSS_WEIGHTS] = np.ones(len(example), np.float32)
+            for (start, stop), weight in zip(tokens.spans, rendering.trained, strict=True):
+                weights[start:stop] = weight or 1  # the labels say what is not trained
+            weights[example.columns[c.LABELS] == c.IGNORE] = 0
         return example
+
+
+def _has_own_weights(message: Message) -> bool:
+    return UNTRAINED in message or "weight" in message
 
 
 def _iso_date(date: str | datetime.date | None) -> str:

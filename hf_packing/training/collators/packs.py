@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
+import torch
 
 from hf_packing.core import columns as c
 from hf_packing.core.errors import DataError, IsolationError
@@ -36,6 +37,8 @@ def _has_boundaries(row: Row) -> bool:
 def _examples_in(row: Row, extra: Sequence[str], label_sequence: TokenSequence) -> Pack:
     if label_sequence == INPUT and (c.TARGET_SEQ_LENGTHS in row or TARGET in declared_in(row).sequences):
         raise DataError("these rows are source and target pairs, but the model is not an encoder-decoder")
+    if label_sequence == TARGET and row.get(c.LOSS_WEIGHTS) is not None:
+        raise DataError("loss_weights are for the labels of a decoder or an encoder, not for the target of a pair")
     arrays = token_arrays(row, [*extra, c.POSITION_IDS], aligned_labels=label_sequence == INPUT)
     positions, count = arrays.pop(c.POSITION_IDS, None), len(arrays[c.INPUT_IDS])
     if not count:
@@ -73,3 +76,36 @@ def _has_lone_gaps(row: Row) -> bool:
     gaps = np.flatnonzero(labels != np.asarray(row[c.INPUT_IDS]))
     lone = len(gaps) > 1 and gaps[0] == 0 and (np.diff(gaps, append=len(labels)) > 1).all()
     return bool(lone and (labels[gaps] == c.IGNORE).all())
+
+
+def example_values(rows: Sequence[Row], name: str) -> torch.Tensor:
+    """One value for each example of the rows, from a column that ``pack`` has kept or that unpacked rows have."""
+    values = []
+    for row in rows:
+        if row.get(name) is None:
+            raise DataError(
+                f"the rows lack a value of {name!r} for each example: pack them with keep_columns=[{name!r}]"
+            )
+        count, given = _count_examples(row), np.asarray(row[name])
+        is_pack = _has_boundaries(row) and c.DROP_REASON not in row
+        if given.dtype.kind not in "biuf" or (is_pack and given.shape[:1] != (count,)):
+            raise DataError(f"column {name!r} must hold one number, or one list of numbers, for each example")
+        values += list(given) if is_pack else [given] * count
+    stacked = torch.from_numpy(np.array(values))
+    return stacked.float() if stacked.is_floating_point() else stacked
+
+
+def _count_examples(row: Row) -> int:
+    names = (c.INPUT_IDS, c.ATTENTION_MASK, c.POSITION_IDS, c.SEQ_LENGTHS)
+    return len(_examples_in({name: row.get(name) for name in names}, [], INPUT))
+
+
+def class_column(rows: Sequence[Row]) -> str | None:
+    """The column of the examples' classes or scores. ``labels`` is not, where it has a value for each token."""
+    if rows[0].get("label") is not None:
+        return "label"
+    labels = rows[0].get(c.LABELS)
+    if labels is None:
+        return None
+    is_one_each = _has_boundaries(rows[0]) and np.shape(labels)[:1] == (_count_examples(rows[0]),)
+    return c.LABELS if is_one_each or np.shape(labels) != np.shape(rows[0][c.INPUT_IDS]) else None

@@ -25,6 +25,8 @@ from hf_packing.training.collators.rows import (
     target_array,
     token_arrays,
 )
+from hf_packing.training.collators.weights import settle_weights
+from hf_packing.training.isolation.tensors import PackedIds
 
 _SHAPE_COLUMNS = (c.BUCKET_LENGTH, c.BUCKET_TARGET_LENGTH, c.BUCKET_SIZE)
 
@@ -58,11 +60,18 @@ class PaddingCollator:
         introduce_collators()
 
     def columns_needed(self) -> list[str]:
-        """Those that ``Trainer`` is told to keep. Without them, a pack would pass for one example."""
-        return [c.SEQ_LENGTHS, c.POSITION_IDS]
+        """Those that ``Trainer`` is told to keep. Without its boundaries, a pack would pass for one example."""
+        return [c.SEQ_LENGTHS, c.POSITION_IDS, c.LOSS_WEIGHTS]
 
     def check_trainer(self, trainer: object) -> None:
         """Padded batches suit any trainer."""
+
+    def items_of(self, batch: Row) -> Row:
+        """The loss is a mean over tokens."""
+        return batch
+
+    def weigh_by_items(self, batch: Row) -> None:
+        """Tokens are what the weights are for already."""
 
     def __call__(self, rows: Sequence[Row] | Row) -> dict[str, torch.Tensor]:
         given = [rows] if isinstance(rows, Mapping) else rows
@@ -76,6 +85,9 @@ class PaddingCollator:
         if label is not None and not per_example:
             has_target = any(map(_is_pair, examples)) if self.paired is None else self.paired
         arrays = [self._tokens(example, aligned_labels=not has_target and not per_example) for example in examples]
+        is_weighted = settle_weights(arrays)
+        if is_weighted and (has_target or per_example):
+            raise DataError("loss_weights are for labels that line up with the tokens")
 
         ids = [example[c.INPUT_IDS] for example in arrays]
         width = self._width(ids, given, c.BUCKET_LENGTH)
@@ -84,6 +96,8 @@ class PaddingCollator:
             for name in arrays[0]
         }
         batch[c.ATTENTION_MASK] = padded([np.ones(len(row), int) for row in ids], width, 0, self.padding_side)
+        if is_weighted:
+            batch[c.INPUT_IDS] = batch[c.INPUT_IDS].as_subclass(PackedIds)
         if has_target:
             targets = [self._target(example[c.LABELS]) for example in examples]
             batch[c.LABELS] = padded(targets, self._width(targets, given, c.BUCKET_TARGET_LENGTH), c.IGNORE)

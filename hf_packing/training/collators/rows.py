@@ -36,14 +36,16 @@ def as_declared(rows: Sequence[Row]) -> list[Row]:
 
 def _fits_the_ids(row: Row, name: str) -> bool:
     """Then a later step has filled the column anew."""
-    return name in (*c.LOSS_MASKS, c.ATTENTION_MASK) and np.shape(row[name]) == np.shape(row.get(c.INPUT_IDS, ()))
+    return name in (*c.LOSS_MASKS, c.LOSS_WEIGHTS, c.ATTENTION_MASK) and np.shape(row[name]) == np.shape(
+        row.get(c.INPUT_IDS, ())
+    )
 
 
 def token_arrays(row: Row, extra: Sequence[str], aligned_labels: bool) -> Arrays:
     """The per-token columns without padding, with any loss masks folded into ``labels``."""
     if c.INPUT_IDS not in row:
         raise DataError(f"a row has no input_ids, only {list(row)}: encode the rows first, with .map(template)")
-    names = [c.INPUT_IDS, c.ATTENTION_MASK, *c.LOSS_MASKS, *extra]
+    names = [c.INPUT_IDS, c.ATTENTION_MASK, *c.LOSS_MASKS, c.LOSS_WEIGHTS, *extra]
     if aligned_labels:
         names.append(c.LABELS)
     arrays = {name: np.array(np.asarray(row[name])) for name in names if row.get(name) is not None}
@@ -51,11 +53,16 @@ def token_arrays(row: Row, extra: Sequence[str], aligned_labels: bool) -> Arrays
     for name, values in arrays.items():
         if values.shape != ids.shape or values.ndim != 1:
             raise DataError(f"column {name!r} has shape {values.shape}, but input_ids has {ids.shape}")
-    for name in c.LOSS_MASKS:
-        if name in arrays:
-            arrays[c.LABELS] = np.where(arrays[name], arrays.get(c.LABELS, ids).astype(np.int64), c.IGNORE)
+    for name in (name for name in c.LOSS_MASKS if name in arrays):
+        arrays[c.LABELS] = np.where(arrays[name], arrays.get(c.LABELS, ids).astype(np.int64), c.IGNORE)
+        if arrays[name].dtype.kind == "f" and not np.isin(arrays[name], (0, 1)).all():
+            raise DataError(
+                f"column {name!r} holds a fraction. If these are weights, name the column {c.LOSS_WEIGHTS!r}"
+            )
     real = arrays.pop(c.ATTENTION_MASK, np.ones(len(ids))).astype(bool)
-    return {name: values[real] for name, values in arrays.items() if name in (c.INPUT_IDS, c.LABELS, *extra)}
+    return {
+        name: values[real] for name, values in arrays.items() if name in (c.INPUT_IDS, c.LABELS, c.LOSS_WEIGHTS, *extra)
+    }
 
 
 def target_array(labels: ArrayLike) -> Ints:

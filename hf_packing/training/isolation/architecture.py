@@ -1,12 +1,10 @@
 """What a collator must know about a model: its behaviour, its head, and the batch that it needs."""
 
 import inspect
-import re
 from dataclasses import dataclass
 
 import torch
 from transformers import MODEL_MAPPING, PreTrainedConfig, PreTrainedModel
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from hf_packing.compat.transformers import (
     attention_implementation,
@@ -15,6 +13,7 @@ from hf_packing.compat.transformers import (
 )
 from hf_packing.core.errors import IsolationError, SetupError
 from hf_packing.training.isolation.behaviour import Behaviour, Method
+from hf_packing.training.isolation.heads import head_for_whole_rows, is_classifier, is_masked_lm, shifts_labels
 from hf_packing.training.isolation.install import installation_of
 from hf_packing.training.isolation.masks import FULL, Windows, windows_of
 from hf_packing.training.isolation.miniature import skeleton
@@ -28,8 +27,6 @@ from hf_packing.training.isolation.parts import (
 )
 from hf_packing.training.isolation.table import behaviour_of
 
-_ONE_OUTPUT_PER_ROW = re.compile(r"SequenceClassification|MultipleChoice|QuestionAnswering|NextSentence|ForPreTraining")
-
 
 @dataclass(frozen=True)
 class Architecture:
@@ -40,6 +37,7 @@ class Architecture:
     #: The loss predicts each label from the token before it.
     shifts_labels: bool = False
     #: "flash" takes ``cu_seq_lens``, "positions" needs only ``position_ids``, and "mask" needs a mask as well.
+    #: "rows" is for a classifier, whose head needs a row for each example.
     isolation: str = "mask"
     position_start: int = 0
     windows: Windows = ((FULL, None),)
@@ -56,8 +54,16 @@ def architecture_of(given: ModelOrConfig) -> Architecture:
     if not isinstance(model, PreTrainedModel):
         model = _without_weights(config_of(given))
     installation = installation_of(model)
-    behaviour = installation.behaviour if installation else checked_behaviour(model, _heads(given))
+    behaviour = installation.behaviour if installation else checked_behaviour(model, given)
     dtype = getattr(unwrap(given), "dtype", None) or torch.float32
+    takes_token_types = "token_type_ids" in inspect.signature(type(path_to_backbone(model)[-1]).forward).parameters
+    if is_classifier(given):
+        if behaviour.method == Method.UNPADDED and not isinstance(unwrap(given), PreTrainedModel):
+            raise _needs_the_model(config)
+        is_disturbed = behaviour.method == Method.UNPADDED
+        return Architecture(
+            behaviour.causal, isolation="rows", takes_token_types=takes_token_types, needs_preparing=is_disturbed
+        )
     if config.is_encoder_decoder:
         return Architecture(causal=False, encoder_decoder=True, dtype=dtype, needs_preparing=True)
 
@@ -71,41 +77,39 @@ def architecture_of(given: ModelOrConfig) -> Architecture:
     else:
         isolation, is_enough = "positions", behaviour.unprepared == "positions"
     if not is_enough and not isinstance(unwrap(given), PreTrainedModel):
-        raise IsolationError(
-            f"a {config.model_type} model keeps the examples of a pack apart only once it is prepared. Pass the model "
-            "itself, not its config, or use dataset.bucket(...) with PaddingCollator"
-        )
-    heads = _heads(given)
+        raise _needs_the_model(config)
     return Architecture(
         causal=behaviour.causal,
-        shifts_labels=behaviour.causal and not any("TokenClassification" in head for head in heads),
+        shifts_labels=shifts_labels(given, behaviour.causal),
         isolation=isolation,
         position_start=first_position(config, behaviour.counts_from_padding),
         windows=windows_of(config, behaviour.causal) if isolation == "mask" else ((FULL, None),),
-        takes_token_types="token_type_ids" in inspect.signature(type(backbone).forward).parameters,
+        takes_token_types=takes_token_types,
         dtype=dtype,
         needs_preparing=not is_enough,
         is_masked_lm=not behaviour.causal and is_masked_lm(given),
     )
 
 
-def checked_behaviour(model: PreTrainedModel, heads: list[str] | None = None) -> Behaviour:
+def _needs_the_model(config: PreTrainedConfig) -> IsolationError:
+    return IsolationError(
+        f"a {config.model_type} model keeps the examples of a pack apart only once it is prepared. Pass the model "
+        "itself, not its config, or use dataset.bucket(...) with PaddingCollator"
+    )
+
+
+def checked_behaviour(model: PreTrainedModel, given: ModelOrConfig) -> Behaviour:
     """Raises ``IsolationError``, with the way out, for a model whose examples cannot be kept apart."""
     try:
-        for head in _heads(model) if heads is None else heads:
-            if _ONE_OUTPUT_PER_ROW.search(head):
-                raise IsolationError(f"{head} gives one output for each row, not for each example")
-        return behaviour_of(model)
+        head = head_for_whole_rows(given)
+        if head is not None:
+            raise IsolationError(f"{head} gives one output for each row, not for each example")
+        return behaviour_of(model.base_model if is_classifier(model) else model)
     except (IsolationError, SetupError) as error:
         raise IsolationError(
             f"the examples of a pack cannot be kept apart in this {model.config.model_type} model: {error}. "
             "Use dataset.bucket(...) with PaddingCollator instead"
         ) from error
-
-
-def is_masked_lm(given: ModelOrConfig) -> bool:
-    has_the_head = not set(_heads(given)).isdisjoint(MODEL_FOR_MASKED_LM_MAPPING_NAMES.values())
-    return has_the_head and not config_of(given).is_encoder_decoder
 
 
 def refuse_virtual_tokens(model: torch.nn.Module) -> None:
@@ -115,14 +119,6 @@ def refuse_virtual_tokens(model: torch.nn.Module) -> None:
                 "prompt and prefix tuning put their tokens before the row, so only the first example of a pack would "
                 "get them. Use dataset.bucket(...) with PaddingCollator instead"
             )
-
-
-def _heads(given: ModelOrConfig) -> list[str]:
-    """The names of the model's class and its bases, or those that a config gives."""
-    model = unwrap(given)
-    if isinstance(model, PreTrainedModel):
-        return [base.__name__ for base in type(model).__mro__]
-    return list(config_of(given).architectures or ())
 
 
 def _without_weights(config: PreTrainedConfig) -> PreTrainedModel:

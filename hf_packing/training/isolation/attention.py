@@ -1,6 +1,6 @@
 """Attention for each example by itself, through transformers' own attention and mask functions.
 
-While a prepared model runs a pack, transformers' mask builder gives a ``PackMask`` in place of a tensor. The model
+While a prepared model runs a pack, transformers' mask builder gives a ``LazyMask`` in place of a tensor. The model
 hands it to its attention layers like any mask, so it is there again when a checkpointed layer is run a second time.
 """
 
@@ -16,12 +16,14 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from hf_packing.compat.torch import compiling_one_graph
 from hf_packing.core import columns as c
 from hf_packing.core.errors import IsolationError
-from hf_packing.training.isolation.layout import Layout
-from hf_packing.training.isolation.pack_mask import PackMask, whole_mask
+from hf_packing.training.isolation.layout import CALLS, Layout, PaddedGroups
+from hf_packing.training.isolation.pack_mask import LazyMask, PackMask, whole_mask
+from hf_packing.training.isolation.tree import PrefixTree
+from hf_packing.training.isolation.tree_mask import TreeMask
 
 
 class PackedCall:
-    """One call of a prepared model on packs."""
+    """One call of a prepared model on packs, or on a padded batch whose padding or repeats are left out."""
 
     def __init__(self, config: PreTrainedConfig, positions: torch.Tensor, segments: torch.Tensor, whole: bool) -> None:
         #: That of the text model. A vision tower has another, and is left alone.
@@ -30,14 +32,27 @@ class PackedCall:
         self.segments = segments
         #: Attention runs on whole rows, under one mask.
         self.whole = whole
+        #: If there is one, the layers are given its nodes in place of the batch.
+        self.tree: PrefixTree | None = None
+        #: Whether the batch has been exchanged for those nodes by now.
+        self.is_compressed = False
 
     @cached_property
     def layout(self) -> Layout:
         return Layout.of_segments(self.segments)
 
+    @cached_property
+    def mixer_groups(self) -> PaddedGroups:
+        """A mixer runs over each example from its start, also where the example begins with a shared prefix."""
+        groups = PaddedGroups(self.layout, self.layout.groups(CALLS))
+        if self.tree is not None:
+            groups.read_from(self.tree.node_of, self.tree.first_token)
+        return groups
+
 
 class _Running(threading.local):
     call: PackedCall | None = None
+    is_declined = False
 
 
 _running = _Running()
@@ -57,11 +72,29 @@ def running(call: PackedCall | None) -> Iterator[None]:
         _running.call = outer
 
 
+def is_declined() -> bool:
+    return _running.is_declined
+
+
+@contextmanager
+def declined() -> Iterator[None]:
+    """A model has found its batch to be an ordinary one, so its backbone need not look again."""
+    outer, _running.is_declined = _running.is_declined, True
+    try:
+        yield
+    finally:
+        _running.is_declined = outer
+
+
 def _make_mask(build: Callable[..., Any], call: PackedCall, implementation: str, /, **request: Any) -> Any:
     if request.get("config", call.config) is not call.config:
         return build(**request)
-    if request["kv_length"] != request["q_length"] or request["q_length"] != call.segments.shape[1]:
+    width = call.segments.shape[1] if call.tree is None else len(call.tree)
+    if request["kv_length"] != width or request["q_length"] != width:
         raise IsolationError("the model attends to more than the tokens of the pack, as with a cache or a prompt")
+    if call.tree is not None:
+        mask = TreeMask(build, request, call.tree, implementation)
+        return mask.whole() if call.whole else mask
     if call.whole:
         return whole_mask(build, request, call.segments)
     return PackMask(build, request, call.segments, call.layout, implementation)
@@ -69,13 +102,14 @@ def _make_mask(build: Callable[..., Any], call: PackedCall, implementation: str,
 
 def _attend(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
     mask = arguments[4] if len(arguments) > 4 else options.get(c.ATTENTION_MASK)
-    if not isinstance(mask, PackMask):
+    if not isinstance(mask, LazyMask):
         _check_mask_arrived(arguments[0], mask)
         return function(*arguments, **options)
     options.pop(c.ATTENTION_MASK, None)
     if compiling_one_graph() and not mask.is_for_flash:  # a layer that was compiled by itself
         return function(*arguments[:4], mask.whole(), **options)
-    return mask.attend(function, *arguments[:4], options), None
+    module, query, key, value = arguments[:4]
+    return mask.attend(function, module, query, key, value, options), None
 
 
 def _check_mask_arrived(module: torch.nn.Module, mask: object) -> None:

@@ -25,3 +25,21 @@ class Behaviour:
     counts_from_padding: bool = False
     #: What is enough if the model is not prepared: "positions", "mask", or nothing.
     unprepared: str | None = None
+    #: It gives the same outputs on a tree of prefixes.
+    shares_prefixes: bool = False
+    #: In a batch that is padded on the left, it counts positions from the row's start and not from the example's.
+    counts_left_padding: bool = False
+    #: Its head gives the same loss if it is handed only the positions that are trained.
+    skips_untrained: bool = False
+
+
+@dataclass
+class Options:
+    """What the user, or a prepared trainer, has asked of one model."""
+
+    #: None shares where that pays and is exact.
+    share_prefixes: bool | None = None
+    #: Whether a padded batch's padding is left out even if nothing in it is shared.
+    skip_padding: bool = False
+    #: Whether the trainer's loss is the sum of TRL's log-probabilities, so that loss weights can scale those.
+    sums_log_probs: bool = False

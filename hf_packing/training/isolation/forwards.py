@@ -25,8 +25,9 @@ class Interceptor(Protocol):
 class Intercepted:
     """The new ``forward``, before it is bound to a module."""
 
-    def __init__(self, module: torch.nn.Module, interceptor: Interceptor, extra_names: tuple[str, ...] = ()) -> None:
-        self.interceptor: Interceptor | None = interceptor
+    def __init__(self, module: torch.nn.Module, interceptors: list[Interceptor], extra_names: tuple[str, ...]) -> None:
+        #: The outermost comes first.
+        self.interceptors = interceptors
         #: What another library had put in place of the class's ``forward``.
         self.previous: Forward | None = vars(module).get("forward")
         self.module_class = type(module)
@@ -38,14 +39,16 @@ class Intercepted:
 
     def __call__(self, module: torch.nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
         forward = self.previous or partial(type(module).forward, module)
-        if self.interceptor is None or len(arguments) > len(self.positional):
+        if len(arguments) > len(self.positional):
             return forward(*arguments, **keywords)
         inputs = {**dict(zip(self.positional, arguments, strict=False)), **keywords}
-        if not self.interceptor.wants(inputs):
+        if not any(interceptor.wants(inputs) for interceptor in self.interceptors):
             return forward(*arguments, **keywords)
         if self.names is not None:
             forward = partial(_without_unknown, forward, self.names)
-        return self.interceptor(module, forward, inputs)
+        for interceptor in reversed(self.interceptors):
+            forward = partial(_through, interceptor, module, forward)
+        return forward(**inputs)
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -53,6 +56,10 @@ class Intercepted:
         parameters = list(inspect.signature(self.module_class.forward).parameters.values())
         added = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in self.extra_names]
         return inspect.Signature(sorted([*parameters, *added], key=lambda parameter: parameter.kind))
+
+
+def _through(interceptor: Interceptor, module: torch.nn.Module, forward: Forward, /, **inputs: Any) -> Any:
+    return interceptor(module, forward, inputs) if interceptor.wants(inputs) else forward(**inputs)
 
 
 def _without_unknown(forward: Forward, names: list[str], /, **inputs: Any) -> Any:
@@ -69,6 +76,8 @@ class _Bound:
         self.__self__ = module
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        if arguments and arguments[0] is self.__self__:  # accelerate's `unwrap_model` binds it a second time
+            arguments = arguments[1:]
         return self.__func__(self.__self__, *arguments, **keywords)
 
     @property
@@ -76,8 +85,10 @@ class _Bound:
         return inspect.Signature(list(self.__func__.__signature__.parameters.values())[1:])
 
 
-def intercept(module: torch.nn.Module, interceptor: Interceptor, extra_names: tuple[str, ...] = ()) -> Intercepted:
-    function = Intercepted(module, interceptor, extra_names)
+def intercept(
+    module: torch.nn.Module, interceptors: list[Interceptor], extra_names: tuple[str, ...] = ()
+) -> Intercepted:
+    function = Intercepted(module, interceptors, extra_names)
     module.forward = _Bound(function, module)
     on_replica(module, _rebind)
     return function
@@ -90,7 +101,7 @@ def _rebind(replica: torch.nn.Module) -> None:
 
 def release(module: torch.nn.Module, function: Intercepted) -> None:
     """Undo ``intercept``. If another library has wrapped it since, it stays, and passes every call on."""
-    function.interceptor, function.extra_names = None, ()
+    function.interceptors, function.extra_names = [], ()
     if getattr(vars(module).get("forward"), "__func__", None) is not function:
         return
     forget_replica_step(module)

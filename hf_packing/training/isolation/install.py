@@ -6,11 +6,14 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_packing.core import columns as c
-from hf_packing.training.isolation.behaviour import Behaviour, Method
+from hf_packing.training.isolation.behaviour import Behaviour, Method, Options
 from hf_packing.training.isolation.calls import PackedCalls
-from hf_packing.training.isolation.forwards import Intercepted, intercept, release
+from hf_packing.training.isolation.forwards import Intercepted, Interceptor, intercept, release
+from hf_packing.training.isolation.heads import is_classifier, shifts_labels
+from hf_packing.training.isolation.losses import HeadLoss, TrainedStates
 from hf_packing.training.isolation.mixers import Mixer, mixers_in
 from hf_packing.training.isolation.parts import path_to_backbone
+from hf_packing.training.isolation.per_example import PerExampleHead
 from hf_packing.training.isolation.seq2seq import PackedPairs
 
 _ATTRIBUTE = "hf_packing_installation"
@@ -21,6 +24,7 @@ class Installation:
     """What was done to a model. It is kept on the model, so copies and pickles have it too."""
 
     behaviour: Behaviour
+    options: Options
     forwards: list[tuple[torch.nn.Module, Intercepted]] = field(default_factory=list)
     attributes: list[str] = field(default_factory=list)
 
@@ -30,23 +34,33 @@ def installation_of(model: PreTrainedModel) -> Installation | None:
     return installation
 
 
-def install(model: PreTrainedModel, behaviour: Behaviour) -> None:
-    installation = Installation(behaviour)
+def install(model: PreTrainedModel, behaviour: Behaviour, options: Options | None = None) -> Installation:
+    installation = Installation(behaviour, options or Options())
+    per_example = [PerExampleHead(behaviour, installation.options)] if is_classifier(model) else []
     if model.config.is_encoder_decoder:
         # Trainer keeps the columns that the signature names, so packs that miss the collator are noticed.
-        boundaries = (c.SEQ_LENGTHS, c.TARGET_SEQ_LENGTHS)
-        installation.forwards.append((model, intercept(model, PackedPairs(behaviour.method), boundaries)))
-        installation.attributes = ["takes_packed_pairs", "accepts_loss_kwargs"]
+        names = (c.SEQ_LENGTHS, c.TARGET_SEQ_LENGTHS)
+        pairs: list[Interceptor] = [HeadLoss(False, False, installation.options), PackedPairs(behaviour.method)]
+        installation.forwards.append((model, intercept(model, [*per_example] or pairs, names)))
+        installation.attributes = [] if per_example else ["takes_packed_pairs", "accepts_loss_kwargs"]
     else:
         path = path_to_backbone(model)
-        mixers = list(mixers_in(path[-1])) if behaviour.method == Method.LAYERS else []
-        for module in path:
-            calls = PackedCalls(behaviour, path[-1], bool(mixers), is_backbone=module is path[-1])
-            installation.forwards.append((module, intercept(module, calls)))
-        installation.forwards += [(mixer, intercept(mixer, Mixer())) for mixer in mixers]
+        shifts = shifts_labels(model, behaviour.causal)
+        skips = behaviour.skips_untrained and shifts and model.get_output_embeddings() is not None
+        loss = HeadLoss(shifts, skips, installation.options)
+        for depth, module in enumerate(path):
+            calls = PackedCalls(behaviour, installation.options, path, depth)
+            if depth == 0:
+                function = intercept(module, [*per_example, loss, calls], (c.LOSS_WEIGHTS,))
+            else:
+                function = intercept(module, [TrainedStates(), calls])
+            installation.forwards.append((module, function))
+        if behaviour.method == Method.LAYERS:
+            installation.forwards += [(mixer, intercept(mixer, [Mixer()])) for mixer in mixers_in(path[-1])]
     for name in installation.attributes:
         setattr(model, name, True)
     setattr(model, _ATTRIBUTE, installation)
+    return installation
 
 
 def uninstall(model: PreTrainedModel) -> None:

@@ -1,7 +1,6 @@
 """Where the examples of a batch lie, and moving tokens between the packs and one padded row for each example."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -35,10 +34,6 @@ class Layout:
         groups = like_lengths(self.lengths, most=calls)
         return groups + [groups[-1][-1:]] * (calls - len(groups))
 
-    @cached_property
-    def padded(self) -> "PaddedGroups":
-        return PaddedGroups(self, self.groups(CALLS))
-
 
 def segments_of(positions: torch.Tensor, real: torch.Tensor | None = None) -> torch.Tensor:
     """An example begins where positions do not rise, and where padding begins or ends."""
@@ -46,6 +41,12 @@ def segments_of(positions: torch.Tensor, real: torch.Tensor | None = None) -> to
     if real is not None:
         begins = begins | torch.diff(real, prepend=real[:, :1])
     return begins.cumsum(dim=1)
+
+
+def has_restarts(positions: torch.Tensor, real: torch.Tensor | None) -> bool:
+    """Whether a row holds several examples."""
+    restarts = torch.diff(positions) <= 0
+    return bool((restarts if real is None else restarts & real[:, 1:] & real[:, :-1]).any())
 
 
 class PaddedGroups:
@@ -73,6 +74,11 @@ class PaddedGroups:
         self.shapes = [tuple(tokens.shape) for tokens in self.tokens]
         self._there = torch.cat([tokens.flatten() for tokens in self.tokens])
         self._back = torch.from_numpy(way_back)
+
+    def read_from(self, node_of: torch.Tensor, first_token: torch.Tensor) -> None:
+        """Take and give one row of nodes in place of the batch. These map tokens to nodes, and nodes to tokens."""
+        self.batch_shape = (1, len(first_token))
+        self._there, self._back = node_of.cpu()[self._there], self._back[first_token.cpu()]
 
     def holds_tokens(self, value: object) -> bool:
         return isinstance(value, torch.Tensor) and value.shape[:2] == self.batch_shape

@@ -8,12 +8,12 @@ import torch
 from hf_packing.core import columns as c
 from hf_packing.core.errors import IsolationError
 from hf_packing.training.collators.rows import Batch
-from hf_packing.training.isolation.attention import running_call
+from hf_packing.training.isolation.attention import PackedCall, running_call
 from hf_packing.training.isolation.forwards import Forward
 from hf_packing.training.isolation.repad import call_in_groups
 
-#: The keyword under which the ``Layout`` travels from the backbone, through each layer, to its mixer.
-LAYOUT = "pack_layout"
+#: The keyword under which the ``PackedCall`` travels from the backbone, through each layer, to its mixer.
+CALL = "packed_call"
 
 
 def mixers_in(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
@@ -33,13 +33,16 @@ class Mixer:
     """Runs a mixer on one row for each example."""
 
     def wants(self, inputs: Batch) -> bool:
-        return LAYOUT in inputs or running_call() is not None
+        return CALL in inputs or running_call() is not None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, module: torch.nn.Module, forward: Forward, inputs: Batch) -> Any:
-        layout = inputs.pop(LAYOUT, None)
-        if layout is None or not any(map(layout.padded.holds_tokens, inputs.values())):
+        call: PackedCall | None = inputs.pop(CALL, None)
+        if call is None:
             raise IsolationError(f"the boundaries of the examples did not reach {type(module).__name__}")
         if c.ATTENTION_MASK in inputs:
             inputs[c.ATTENTION_MASK] = None
-        return call_in_groups(forward, inputs, layout.padded, with_mask=False)
+        groups = call.mixer_groups
+        if not any(map(groups.holds_tokens, inputs.values())):
+            raise IsolationError(f"{type(module).__name__} is not given one vector for each token")
+        return call_in_groups(forward, inputs, groups, with_mask=False)

@@ -1,5 +1,6 @@
 """``PackMask``: the model's own rule of who sees whom, applied to each example and never to a whole row."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -17,28 +18,51 @@ from hf_packing.training.isolation.layout import Layout, PaddedGroups
 _CALL_COST = {"cpu": 2**12}
 _ACCELERATOR_CALL_COST = 2**18
 _QUERIES_AT_ONCE = 512
-_NO_SHORTCUT = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+NO_SHORTCUT = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
 
 def whole_mask(build: Callable[..., Any], request: Batch, segments: torch.Tensor) -> Any:
     """One mask for whole rows, in the form that the attention implementation takes."""
     rule = and_masks(request["mask_function"], packed_sequence_mask_function(segments))
-    return build(**{**request, **_NO_SHORTCUT, "mask_function": rule})
+    return build(**{**request, **NO_SHORTCUT, "mask_function": rule})
 
 
-class PackMask:
+class LazyMask(ABC):
     """Stands in for a mask. ``request`` is what the model asked of ``build``, with any window or chunks in its rule."""
+
+    def __init__(self, build: Callable[..., Any], request: Batch, implementation: str) -> None:
+        self.build = build
+        self.request = request
+        self.implementation = implementation
+        self.is_for_flash = "flash" in implementation
+        self.device = torch.device(request["device"])
+
+    @abstractmethod
+    def whole(self) -> Any:
+        """The mask itself, for whole rows."""
+
+    @abstractmethod
+    def attend(
+        self,
+        function: Callable[..., Any],
+        module: torch.nn.Module,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        options: Batch,
+    ) -> torch.Tensor:
+        """Takes (rows, heads, width, size) and gives (rows, width, heads, size), as ``function`` does."""
+
+
+class PackMask(LazyMask):
+    """For rows of whole examples."""
 
     def __init__(
         self, build: Callable[..., Any], request: Batch, segments: torch.Tensor, layout: Layout, implementation: str
     ) -> None:
-        self.build = build
-        self.request = request
+        super().__init__(build, request, implementation)
         self.segments = segments
         self.layout = layout
-        self.implementation = implementation
-        self.is_for_flash = "flash" in implementation
-        self.device = torch.device(request["device"])
 
     def whole(self) -> Any:
         return whole_mask(self.build, self.request, self.segments)
@@ -53,7 +77,6 @@ class PackMask:
         value: torch.Tensor,
         options: Batch,
     ) -> torch.Tensor:
-        """Takes (rows, heads, width, size) and gives (rows, width, heads, size), as ``function`` does."""
         states = [tensor.transpose(1, 2) for tensor in (query, key, value)]
         if any(tensor.shape[:2] != self.layout.shape for tensor in states):
             raise IsolationError("the model attends to more than the tokens of the pack")
@@ -97,7 +120,7 @@ class PackMask:
             return in_the_batch(rows[example], head, places[example, query], places[example, key]) & real[example, key]
 
         sizes = {"batch_size": len(tokens), "q_length": tokens.shape[1], "kv_length": tokens.shape[1]}
-        return {**self.request, **_NO_SHORTCUT, **sizes, "mask_function": rule}
+        return {**self.request, **NO_SHORTCUT, **sizes, "mask_function": rule}
 
     @cached_property
     def reach(self) -> tuple[int, int] | None:

@@ -16,6 +16,7 @@ from hf_packing.training.isolation.behaviour import Behaviour, Method
 from hf_packing.training.isolation.install import install, uninstall
 from hf_packing.training.isolation.masks import masks_for, positions_in, windows_of
 from hf_packing.training.isolation.parts import first_position, text_config_of
+from hf_packing.training.isolation.probe_savings import with_savings
 from hf_packing.training.isolation.running import (
     cache_off,
     error_of,
@@ -45,7 +46,7 @@ def probe(model: PreTrainedModel, methods: Sequence[Method] = tuple(Method)) -> 
         for method, from_padding in product(methods, (False, True)):
             behaviour = Behaviour(method, trial.causal, from_padding)
             if trial.suits(behaviour) and trial.passes_prepared(behaviour):
-                return trial.with_unprepared(behaviour)
+                return with_savings(model, trial.with_unprepared(behaviour), trial.ids)
     raise IsolationError(f"its examples come out differently in a pack ({trial.last_failure})")
 
 

@@ -8,6 +8,7 @@ import torch
 from hf_packing.core import columns as c
 from hf_packing.training.collators.rows import Batch
 from hf_packing.training.isolation.layout import PaddedGroups
+from hf_packing.training.isolation.tree import PrefixTree
 
 
 def call_in_groups(forward: Callable[..., Any], inputs: Batch, groups: PaddedGroups, with_mask: bool) -> Any:
@@ -34,7 +35,7 @@ def _split(value: object, groups: PaddedGroups) -> Sequence[object]:
     return [value] * len(groups.shapes)
 
 
-def join_outputs(outputs: Sequence[Any], groups: PaddedGroups) -> Any:
+def join_outputs(outputs: Sequence[Any], groups: PaddedGroups | PrefixTree) -> Any:
     """One output like each of these. What is not one value for each token, such as a cache, becomes None."""
     first = outputs[0]
     if isinstance(first, Mapping):

@@ -5,7 +5,7 @@ import json
 import re
 from functools import cache
 from importlib.resources import files
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import torch
 import transformers
@@ -34,19 +34,13 @@ class Entry(TypedDict):
     model_type: str
     switches: list[str]
     layers: list[str]
-    method: str
-    causal: bool
-    counts_from_padding: bool
-    unprepared: str | None
+    behaviour: dict[str, Any]
 
 
 def entry_for(model: PreTrainedModel, behaviour: Behaviour) -> Entry:
     return Entry(
         model_type=model.config.model_type,
-        method=behaviour.method.value,
-        causal=behaviour.causal,
-        counts_from_padding=behaviour.counts_from_padding,
-        unprepared=behaviour.unprepared,
+        behaviour=dataclasses.asdict(behaviour),
         switches=_switches(text_config_of(model)),
         layers=sorted(_layers(model)),
     )
@@ -63,14 +57,14 @@ def behaviour_of(model: PreTrainedModel) -> Behaviour:
         return _behaviour(same[0])
     # A probe's examples are short, so it cannot see what the table's tiny windows and chunks have shown.
     methods = list(Method)
-    fastest = min((methods.index(Method(entry["method"])) for entry in relatives), default=0)
+    fastest = min((methods.index(_behaviour(entry).method) for entry in relatives), default=0)
     try:
         found = _probe_somehow(model, methods[fastest:])
     except SetupError:
         if not same:
             raise
         return _behaviour(same[0])
-    if relatives and not any(entry["unprepared"] for entry in relatives):
+    if relatives and not any(_behaviour(entry).unprepared for entry in relatives):
         return dataclasses.replace(found, unprepared=None)
     return found
 
@@ -86,7 +80,8 @@ def _table() -> tuple[str, list[Entry]]:
 
 
 def _behaviour(entry: Entry) -> Behaviour:
-    return Behaviour(Method(entry["method"]), entry["causal"], entry["counts_from_padding"], entry["unprepared"])
+    stored = Behaviour(**entry["behaviour"])
+    return dataclasses.replace(stored, method=Method(stored.method))
 
 
 def _probe_somehow(model: PreTrainedModel, methods: list[Method]) -> Behaviour:

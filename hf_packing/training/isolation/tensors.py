@@ -8,13 +8,13 @@ from hf_packing.core.errors import IsolationError
 
 
 class PackedIds(torch.Tensor):  # type: ignore[misc]
-    """``input_ids`` that only a prepared model can embed. Any other would let the examples see each other."""
+    """``input_ids`` that only a prepared model can embed. Any other would let examples meet, or lose their weights."""
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.nn.functional.embedding:
             raise IsolationError(
-                "this batch was collated for a prepared model, and its examples would see each other in this one: "
+                "this batch needs a prepared model, or its examples would see each other or lose their weights: "
                 "call hp.prepare(model) first"
             )
         return super().__torch_function__(function, types, args, kwargs)

@@ -270,7 +270,7 @@ def test_an_unknown_shape(smol):
     [
         ({"role": "narrator", "content": "x"}, "unknown role 'narrator'"),
         ({"role": "assistant", "content": [{"type": "image"}]}, "content part of type 'image'"),
-        ({"role": "assistant", "content": "x", "weight": 0.5}, "weight is neither 0 nor 1"),
+        ({"role": "assistant", "content": "x", "train": 0.5}, "train is neither 0 nor 1"),
         ({"from": "function_call", "value": "{"}, "tool call is not valid JSON"),
     ],
 )

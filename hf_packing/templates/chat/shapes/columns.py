@@ -76,7 +76,7 @@ def find_chat_columns(
     if not found:
         shapes = ", ".join(" + ".join(shape.needed) for shape in SHAPES)
         is_preference = any(find_column(names, name) for name in ("chosen", "preferred_output"))
-        hint = ". It cannot train preference pairs" if is_preference else ""
+        hint = ". For preference pairs, use PreferenceTemplate" if is_preference else ""
         if not hint and any(find_column(names, name) for name in ("data", "rows", "examples", "instances")):
             hint = ". If the rows lie in a list under one key of a JSON file, save that list by itself"
         raise SetupError(

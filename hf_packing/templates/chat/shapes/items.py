@@ -27,7 +27,7 @@ from hf_packing.templates.chat.shapes.parts import (
     unwrapped_results,
 )
 from hf_packing.templates.chat.shapes.reading import Reading, may_have_added_nulls, without_nulls
-from hf_packing.templates.chat.shapes.switches import take_detail, take_switches
+from hf_packing.templates.chat.shapes.switches import take_detail, take_switches, take_weight
 from hf_packing.templates.rows import is_filled
 
 # "call" and "reasoning" are halves of an assistant's message, and are joined with their neighbour.
@@ -87,6 +87,8 @@ def _append(messages: list[Message], message: Message) -> None:
 
 def _with_reasoning(reasoning: Message, answer: Message) -> Message:
     """Reasoning that is switched off leaves its answer trained."""
+    if reasoning.get("weight", 1) not in (0, 1, answer.get("weight", 1)):
+        raise RowError("reasoning has another weight than its answer: give both the same, or the reasoning 0")
     joined = {key: value for key, value in reasoning.items() if key != "weight"} | answer | {"role": "assistant"}
     if not reasoning.get("weight", 1) and REASONING in reasoning:
         joined[UNTRAINED] = [Stretch(REASONING, 0, 0, len(reasoning[REASONING])), *answer.get(UNTRAINED, ())]
@@ -193,7 +195,9 @@ def _take_reasoning(rest: Message, message: Message, content: Content, reading: 
 def _take_weight(rest: Message, message: Message, content: Content, reading: Reading) -> None:
     untrained = content.untrained + take_detail(rest, message.get("content"))
     before = set(rest)
-    is_trained = take_switches(rest, reading)
+    weight, is_trained = take_weight(rest), take_switches(rest, reading)
+    if weight != 1:
+        message["weight"] = weight
     if is_trained and message["role"] not in ("assistant", "call", "reasoning"):
         # Trainers disagree on whether this trains a prompt. Here only `train_on="all"` does.
         reading.ignore(f"{key} of the {message['role']}" for key in before - set(rest) if key.startswith("train"))

@@ -1,5 +1,6 @@
 """The ways in which trainers spell "do not train this" on a message, or on a part of one."""
 
+import math
 import re
 
 from hf_packing.core import columns as c
@@ -10,9 +11,11 @@ from hf_packing.templates.chat.shapes.reading import Reading, fold
 from hf_packing.templates.columns import words_of
 from hf_packing.templates.guards import as_answer, as_flag, is_bad_verdict
 
+WEIGHT_KEYS = ("weight", "lossweight", "lossscale")
+_LARGEST_WEIGHT = 3e38  # in float32
 #: For each key, the value that means "train". ``docs/chats.md`` says whose each is.
 _SWITCHES = {
-    **dict.fromkeys(("weight", "lossweight", "lossscale", "loss", "lossmask", "steplossmask"), True),
+    **dict.fromkeys((*WEIGHT_KEYS, "loss", "lossmask", "steplossmask"), True),
     **dict.fromkeys(("train", "training", "trainable"), True),
     "masked": False,
 }
@@ -20,6 +23,21 @@ _DETAIL_KEYS = ("traindetail", "trainingdetail")
 _SWITCH_WORD = re.compile(
     r"(no|un|do|dont)?(train|loss|mask|weight|learn|skip|ignor|exclu|includ|supervis|disabl|grad$)"
 )
+
+
+def take_weight(message: JsonObject) -> float:
+    """Remove a weight other than 0 and 1 from a message, and return it. Those two are switches, and stay."""
+    weight = 1.0
+    for key in [key for key in message if fold(key) in WEIGHT_KEYS and as_flag(message[key]) is None]:
+        value = message.pop(key)
+        try:
+            number = float(value)
+        except (TypeError, ValueError):
+            number = math.nan
+        if not 0 <= number < _LARGEST_WEIGHT:
+            raise RowError(f"{key} is not a number from 0 up", repr(value))
+        weight *= number
+    return weight
 
 
 def take_switches(item: JsonObject, reading: Reading) -> bool | None:

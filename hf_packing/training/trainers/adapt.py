@@ -1,0 +1,51 @@
+"""Preparing a trainer's models. Its own batches and its own loss stay as they are."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, Trainer
+
+from hf_packing.compat.trainer import Collator
+from hf_packing.core import columns as c
+from hf_packing.core.errors import SetupError
+from hf_packing.training.collators.rows import Batch
+from hf_packing.training.isolation.losses import LOSS_ONLY
+
+
+def models_of(trainer: Trainer) -> list[torch.nn.Module]:
+    """The policy, and the reference model of TRL's trainers."""
+    if trainer.model_init is not None:
+        raise SetupError("this trainer makes a new model for each run: call hp.prepare on it inside model_init")
+    return [model for model in (trainer.model, getattr(trainer, "ref_model", None)) if model is not None]
+
+
+def refuse_lost_weights(trainer: Trainer) -> None:
+    names = getattr(trainer.train_dataset, "column_names", None) or ()
+    if c.LOSS_WEIGHTS in names and not isinstance(trainer.data_collator, Collator):
+        raise SetupError(
+            f"{type(trainer.data_collator).__name__} would lose the dataset's loss_weights: "
+            "pass data_collator=hp.PackedCollator(model), or remove the column"
+        )
+
+
+def ask_only_for_the_loss(trainer: Trainer) -> None:
+    """Only ``Trainer``'s own step is known not to look at the logits. TRL's ask for what they need by themselves."""
+    if type(trainer).compute_loss is Trainer.compute_loss and "compute_loss" not in vars(trainer):
+        trainer.compute_loss = partial(_compute_loss, trainer)
+
+
+def ask_for_everything(trainer: Trainer) -> None:
+    if getattr(vars(trainer).get("compute_loss"), "func", None) is _compute_loss:
+        del trainer.compute_loss
+
+
+def _compute_loss(
+    trainer: Trainer, model: torch.nn.Module, inputs: Batch, return_outputs: bool = False, **options: Any
+) -> Any:
+    has_own_loss = trainer.label_smoother is not None or trainer.compute_loss_func is not None
+    # With a wrapper of the user's around it, the prepared model might not be what gets the argument.
+    is_known = isinstance(trainer.model, PreTrainedModel) or hasattr(trainer.model, "peft_config")
+    if is_known and not return_outputs and not has_own_loss:
+        inputs = {**inputs, LOSS_ONLY: True}
+    return Trainer.compute_loss(trainer, model, inputs, return_outputs, **options)

@@ -1,0 +1,127 @@
+import json
+
+import pytest
+from datasets import Dataset
+from helpers import loses_data
+
+import hf_packing as hp
+
+END = "<|im_end|>"
+
+
+def said(role, text):
+    return {"role": role, "content": text}
+
+
+PROMPT = [said("user", "Hi"), said("assistant", "Hello"), said("user", "Sky?")]
+GOOD, BAD = said("assistant", "Blue."), said("assistant", "Green, I think.")
+SHAREGPT = [{"from": "human" if m["role"] == "user" else "gpt", "value": m["content"]} for m in (*PROMPT, GOOD, BAD)]
+TEXTS = {"chosen": "Blue.", "rejected": "Green, I think."}
+SHAPES = {
+    "explicit": {"prompt": PROMPT, "chosen": [GOOD], "rejected": [BAD]},
+    "implicit": {"chosen": [*PROMPT, GOOD], "rejected": [*PROMPT, BAD]},
+    "repeated": {"prompt": "Sky?", "chosen": [*PROMPT, GOOD], "rejected": [*PROMPT, BAD], "messages": [*PROMPT, GOOD]},
+    "sharegpt": {"conversations": SHAREGPT[:3], "chosen": SHAREGPT[3], "rejected": SHAREGPT[4]},
+    "texts": {"Messages": PROMPT, "Chosen": "Blue.", "Rejected": "Green, I think."},
+    "alpaca": {"instruction": "Sky?", "input": "", "history": [["Hi", "Hello"]], **TEXTS},
+    "swift": {"messages": [*PROMPT, GOOD], "rejected_response": "Green, I think."},
+    "as text": {"prompt": json.dumps(PROMPT), "chosen": json.dumps([GOOD]), "rejected": json.dumps([BAD])},
+}
+
+
+def sides(tokenizer, row):
+    """The text of each example, and its trained part."""
+    first = row["seq_lengths"][0]
+    parts = [(row["input_ids"][cut], row["labels"][cut]) for cut in (slice(first), slice(first, None))]
+    return [(tokenizer.decode(ids), tokenizer.decode([n for n in labels if n != -100])) for ids, labels in parts]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_every_shape_gives_the_same_pair(smol, kind, shape, tmp_path):
+    template, path = hp.PreferenceTemplate(smol, strict=True), tmp_path / "pairs.jsonl"
+    path.write_text(json.dumps(SHAPES[shape]))
+    expected = [(smol.apply_chat_template([*PROMPT, m], tokenize=False), m["content"] + END) for m in (GOOD, BAD)]
+    rows = kind(Dataset.from_list([SHAPES[shape]]))
+    for encoded in (rows.map(template), rows.encode(template), hp.load_rows(path).encode(template)):
+        (pack,) = encoded.pack(256)
+        assert sides(smol, pack) == expected and pack["bundle_sizes"] == [2]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "The sky is", "chosen": " blue.", "rejected": " black."},
+        {"chosen": "The sky is blue.", "rejected": "The sky is black."},
+    ],
+)
+def test_plain_texts_are_joined_as_trl_joins_them(gpt2, row):
+    answers = [f" {colour}.{gpt2.eos_token}" for colour in ("blue", "black")]
+    assert sides(gpt2, hp.PreferenceTemplate(gpt2).encode(row)) == [("The sky is" + text, text) for text in answers]
+
+
+def test_plain_texts_as_a_chat(smol):
+    row = {"system": "Be brief.", "prompt": "Sky?", **TEXTS}
+    text, trained = sides(smol, hp.PreferenceTemplate(smol, as_chat=True).encode(row))[0]
+    assert text == smol.apply_chat_template([said("system", "Be brief."), PROMPT[2], GOOD], tokenize=False)
+    assert trained == "Blue." + END
+    assert "'system'" in hp.PreferenceTemplate(smol)(row)["drop_reason"]
+
+
+def test_a_pair_costs_its_distinct_tokens(gpt2):
+    rows = Dataset.from_list([{"prompt_ids": [5, 6], "chosen_ids": [7], "rejected_ids": [8, 9]}])
+    (pack,) = rows.encode(hp.PreferenceTemplate(gpt2)).pack(5, share_prefixes=True)
+    assert (pack["input_ids"], pack["seq_lengths"]) == ([5, 6, 7, 5, 6, 8, 9], [3, 4])
+    assert pack["labels"] == [-100, -100, 7, -100, -100, 8, 9]
+    with pytest.raises(hp.DataError, match="too_long"):
+        rows.encode(hp.PreferenceTemplate(gpt2)).pack(4, share_prefixes=True)
+
+
+@loses_data
+@pytest.mark.parametrize(
+    "options", [{}, {"share_prefixes": True}, {"multiple_of": 3}, {"overflow": "truncate"}], ids=str
+)
+def test_nothing_parts_a_pair(gpt2, kind, options):
+    pairs = [
+        {"prompt_ids": [n % 7] * 4, "chosen_ids": [100] * (n % 5 + 1), "rejected_ids": [200] * (n % 30)}
+        for n in range(90)
+    ]
+    packed = kind(Dataset.from_list(pairs)).encode(hp.PreferenceTemplate(gpt2)).pack(32, buffer_size=16, **options)
+    kept = 0
+    for pack in packed:
+        ends = [pack["input_ids"][sum(pack["seq_lengths"][: n + 1]) - 1] for n in range(len(pack["seq_lengths"]))]
+        assert ends == [100, 200] * (len(ends) // 2)
+        kept += len(ends) // 2
+    assert 50 < kept == 90 - sum(hp.report(packed).dropped.values())
+
+
+def test_a_pair_is_cut_or_dropped_whole(smol):
+    row = SHAPES["explicit"]
+    short, long = hp.PreferenceTemplate(smol).encode(row)["seq_lengths"]
+    assert hp.PreferenceTemplate(smol, max_length=long - 1)(row)["drop_reason"] == "too_long"
+    cut = hp.PreferenceTemplate(smol, max_length=short, overflow="truncate")(row)
+    assert (cut["seq_lengths"].tolist(), cut["truncated_tokens"]) == ([short, short], long - short)
+    assert hp.PreferenceTemplate(smol, max_length=9, overflow="truncate").encode(row) == {}
+
+
+@pytest.mark.parametrize(
+    ("row", "reason"),
+    [
+        ({"prompt": PROMPT, "chosen": [GOOD], "rejected": None}, "missing chosen or rejected"),
+        ({"chosen": [GOOD], "rejected": [BAD]}, "missing prompt"),
+        ({"chosen": PROMPT, "rejected": [*PROMPT, BAD]}, "no answer of its own"),
+        ({"prompt": "Use French.", **SHAPES["implicit"]}, "'prompt' holds text"),
+        ({**SHAPES["explicit"], "images": ["a.png"]}, "holds media"),
+        ({**SHAPES["explicit"], "chosen": [GOOD | {"weight": 0.5}]}, "weight"),
+    ],
+)
+def test_rows_that_fail(smol, row, reason):
+    with pytest.raises(hp.DataError, match=reason):
+        hp.PreferenceTemplate(smol, strict=True).encode(row)
+
+
+def test_each_template_names_the_other_kind_of_mistake(smol, gpt2):
+    assert "PreferenceTemplate" in hp.ChatTemplate(smol)(SHAPES["sharegpt"])["drop_reason"]
+    with pytest.raises(hp.SetupError, match="found no pair"):
+        hp.PreferenceTemplate(smol).encode({"messages": PROMPT})
+    with pytest.raises(hp.SetupError, match="no chat template"):
+        hp.PreferenceTemplate(gpt2).encode(SHAPES["explicit"])
