@@ -17,7 +17,7 @@ options.add_argument("--repeats", type=int, default=3)
 add_model_options(options)
 args = options.parse_args()
 
-encoded, model = encoded_chats(args.chats, args.rows), random_model(args)
+encoded, model = encoded_chats(args.chats, args.rows), hp.prepare(random_model(args), share_prefixes=False)
 collate, optimizer = hp.PackedCollator(model), torch.optim.AdamW(model.parameters(), 1e-4)
 
 

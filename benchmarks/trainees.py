@@ -12,14 +12,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 import hf_packing as hp
 
 #: With a tokenizer's whole vocabulary, a model this small would spend its time in the output layer.
-VOCABULARY = 2048
+VOCABULARY = 512
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
 
 
 def add_model_options(options: argparse.ArgumentParser) -> None:
     options.add_argument("--model", default="llama", help="llama or qwen3_5_text")
     options.add_argument("--hidden-size", type=int, default=512)
-    options.add_argument("--layers", type=int, default=4)
+    options.add_argument("--layers", type=int, default=2)
     options.add_argument("--attention", default="sdpa", help="sdpa, eager or flash_attention_2")
 
 

@@ -22,7 +22,8 @@ args = options.parse_args()
 encoded = encoded_chats(args.chats, args.rows)
 rows, tokens = list(encoded), hp.report(encoded).tokens
 plain, prepared = random_model(args), random_model(args)
-optimizers = {model: torch.optim.AdamW(model.parameters(), 1e-4) for model in (plain, prepared)}
+unshared = hp.prepare(random_model(args), share_prefixes=False)
+optimizers = {model: torch.optim.AdamW(model.parameters(), 1e-4) for model in (plain, prepared, unshared)}
 
 
 def epoch(model: torch.nn.Module, batches: list[list[Any]], collate: Callable[[list[Any]], dict[str, Any]]) -> float:
@@ -45,6 +46,7 @@ ways = {
     f"padded, {BATCH} rows": (plain, in_groups(rows, BATCH), pad),
     f"length-grouped, {BATCH} rows": (plain, in_groups([rows[index] for index in grouped], BATCH), pad),
     f"bucketed, {BATCH} rows": (plain, in_groups(list(encoded.bucket(batch_size=BATCH)), 1), pad),
+    "packs of 4096, no prefix shared": (unshared, packs, hp.PackedCollator(unshared)),
     "packs of 4096": (prepared, packs, pack),
 }
 if args.model == "llama":

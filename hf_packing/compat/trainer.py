@@ -1,29 +1,40 @@
-"""What ``Trainer`` needs to be told about this library's collators. ``tests/compat`` pins its private names."""
+"""How ``Trainer`` is told what this library's collators need. ``tests/training`` pins its private names."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache, wraps
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 from hf_packing.core import columns as c
 from hf_packing.core.errors import DataLossWarning
 
 
-@runtime_checkable
-class Collator(Protocol):
-    """A collator that takes part. With any other, ``Trainer`` behaves as before."""
+class TrainerHooks:
+    """What a collator's ``_hooks()`` returns. With a collator that has none, ``Trainer`` behaves as before."""
 
-    def columns_needed(self) -> list[str]:
-        """Those that ``Trainer`` must not remove, though the model's ``forward`` does not name them."""
+    def __init__(self, columns: Sequence[str]) -> None:
+        #: Those that ``Trainer`` must not remove, though the model's ``forward`` does not name them.
+        self.columns = columns
 
-    def check_trainer(self, trainer: Any) -> None:
+    def before_loading(self, trainer: Any, is_training: bool) -> None:
         """Raise if the trainer would break the batches up."""
+
+    def with_real_tokens(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The batch with an ``attention_mask`` whose sum is its number of tokens, or with none."""
+        return batch
 
     def items_of(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
         """A batch with one label for each item over which the step's loss is a mean."""
+        return batch
 
     def weigh_by_items(self, batch: dict[str, Any]) -> None:
         """The items have been counted, and the batch's loss will be divided by their number."""
+
+
+def hooks_of(trainer: Any) -> TrainerHooks | None:
+    make = getattr(trainer.data_collator, "_hooks", None)
+    hooks = make() if callable(make) else None
+    return hooks if isinstance(hooks, TrainerHooks) else None
 
 
 @cache
@@ -36,34 +47,32 @@ def introduce_collators() -> None:
 
     @wraps(make_loader)
     def _get_dataloader(trainer: Trainer, /, *arguments: Any, **keywords: Any) -> Any:
-        if isinstance(trainer.data_collator, Collator):
-            trainer.data_collator.check_trainer(trainer)
-            trainer._set_signature_columns_if_needed()
-            needed = trainer.data_collator.columns_needed()
-            trainer._signature_columns = list(dict.fromkeys([*trainer._signature_columns, *needed]))
-        else:
+        hooks = hooks_of(trainer)
+        if hooks is None:
             _warn_of_lost_weights(trainer)
+        else:
+            hooks.before_loading(trainer, bool(keywords.get("is_training")))
+            trainer._set_signature_columns_if_needed()
+            trainer._signature_columns = list(dict.fromkeys([*trainer._signature_columns, *hooks.columns]))
         return make_loader(trainer, *arguments, **keywords)
 
     @wraps(count_tokens)
     def _track_num_input_tokens(trainer: Trainer, inputs: Mapping[str, Any]) -> Any:
-        if isinstance(trainer.data_collator, Collator) and getattr(inputs.get("attention_mask"), "ndim", 0) != 2:
-            inputs = {name: value for name, value in inputs.items() if name != "attention_mask"}
-        return count_tokens(trainer, inputs)
+        hooks = hooks_of(trainer) if trainer.args.include_num_input_tokens_seen == "non_padding" else None
+        return count_tokens(trainer, inputs if hooks is None else hooks.with_real_tokens(inputs))
 
     @wraps(count_items)
     def _get_num_items_in_batch(trainer: Trainer, batches: list[Any], /, *arguments: Any, **keywords: Any) -> Any:
-        collator = trainer.data_collator
-        if not isinstance(collator, Collator):
-            return count_items(trainer, batches, *arguments, **keywords)
-        count = count_items(trainer, [collator.items_of(batch) for batch in batches], *arguments, **keywords)
-        for batch in batches if count is not None else ():
-            collator.weigh_by_items(batch)
+        hooks = hooks_of(trainer) or TrainerHooks(())
+        count = count_items(trainer, list(map(hooks.items_of, batches)), *arguments, **keywords)
+        if count is not None:
+            for batch in batches:
+                hooks.weigh_by_items(batch)
         return count
 
-    Trainer._get_num_items_in_batch = _get_num_items_in_batch
     Trainer._get_dataloader = _get_dataloader
     Trainer._track_num_input_tokens = _track_num_input_tokens
+    Trainer._get_num_items_in_batch = _get_num_items_in_batch
 
 
 def _warn_of_lost_weights(trainer: Any) -> None:

@@ -84,3 +84,8 @@ def checkpoints_reentrantly(model: "PreTrainedModel") -> bool:
         if getattr(module, "gradient_checkpointing", False)
     ]
     return any(getattr(function, "keywords", {}).get("use_reentrant", True) for function in functions)
+
+
+def has_own_loss_function(model: "PreTrainedModel") -> bool:
+    """Whether the user has assigned ``model.loss_function``."""
+    return hasattr(model, "_loss_function")

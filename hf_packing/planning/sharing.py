@@ -16,7 +16,7 @@ from hf_packing.core.ragged import Ints, Numbers, offsets_of
 from hf_packing.planning.arrays import Seed
 from hf_packing.planning.budget import TOKENS, Costs
 from hf_packing.planning.plan import Plan, PlanOptions, make_plan
-from hf_packing.planning.prefixes import in_prefix_order
+from hf_packing.planning.prefixes import distinct_tokens, in_prefix_order
 
 #: A pack stores at most this many times ``max_length``, since a batch holds every copy.
 MOST_COPIES = 64
@@ -38,16 +38,16 @@ class SharingPlanner:
     Args:
         costs: Each item's cost under each limit. That under ``max_length`` is its own distinct tokens.
         stored: Each item's tokens, with every copy.
-        openings: The tokens of each item's first example. None if nothing is to be shared.
+        examples: The tokens of each item's examples. None if nothing is to be shared.
     """
 
     def __init__(
-        self, costs: Costs, stored: Ints, openings: Sequence[Numbers] | None, options: PlanOptions, seed: Seed
+        self, costs: Costs, stored: Ints, examples: Sequence[Numbers] | None, options: PlanOptions, seed: Seed
     ) -> None:
         self.tokens = costs[TOKENS]
         self.other_costs = {name: values for name, values in costs.items() if name != TOKENS}
         self.stored = stored
-        self.openings = openings
+        self.examples = examples
         self.options = options
         self.budget = options.budget
         self.seed = seed
@@ -60,17 +60,30 @@ class SharingPlanner:
             by_group: dict[int, list[_Cluster]] = {}
             for group, cluster in zip(groups.tolist(), clusters, strict=True):
                 by_group.setdefault(group, []).append(cluster)
-            clusters = [joined for members in by_group.values() for joined in self._gather(members, worth=0)]
+            clusters = [joined for members in by_group.values() for joined in self._of_group(members)]
         packs = self._gather(clusters, _WORTH)
         indices = np.array([item for pack in packs for item in pack.members], np.int64)
-        bound = -(-int(self.tokens.sum()) // self.options.max_length) if self.openings is None else 1
+        bound = -(-int(self.tokens.sum()) // self.options.max_length) if self.examples is None else 1
         return Plan(indices, offsets_of(np.array([len(pack.members) for pack in packs], np.int64)), bound)
+
+    def _of_group(self, clusters: list[_Cluster]) -> list[_Cluster]:
+        joined = self._gather(clusters, worth=0)
+        if len(joined) == 1 or self.examples is None:
+            return joined
+        # Clusters are compared by their first examples, and a bundle's others may have more in common.
+        members = [item for cluster in clusters for item in cluster.members]
+        tokens = distinct_tokens([ids for item in members for ids in self.examples[item]])
+        others = [
+            values[members].sum() <= (self.budget.capacity(name) or 0) for name, values in self.other_costs.items()
+        ]
+        fits = tokens <= self.options.max_length and self.stored[members].sum() <= self.most_stored and all(others)
+        return [_Cluster(members, tokens)] if fits else joined
 
     def _gather(self, clusters: list[_Cluster], worth: float) -> list[_Cluster]:
         """As few clusters as the limits allow."""
-        if self.openings is None or len(clusters) < 2:
+        if self.examples is None or len(clusters) < 2:
             return self._join(clusters, 0)
-        order, shared = in_prefix_order([self.openings[cluster.members[0]] for cluster in clusters])
+        order, shared = in_prefix_order([self.examples[cluster.members[0]][0] for cluster in clusters])
         root = int(shared[1:].min())
         # The nodes on the path to the latest leaf: how deep each is, and what has been gathered under it.
         path: list[tuple[int, list[_Cluster]]] = [(root, [])]

@@ -49,7 +49,8 @@ def check_rows(block: Block) -> None:
 def check_length(block: Block, name: str, lengths: Ints, rows: Flags) -> None:
     """In these rows, the column must be as long as ``input_ids``."""
     for_pairs = "if these are pairs, pass max_target_length to pack or encode them with Seq2SeqTemplate"
-    hint = for_pairs if name == c.LABELS else "mend or remove it"
+    for_weights = "to join weighted and unweighted chats, encode them all with loss_weights=True"
+    hint = {c.LABELS: for_pairs, c.LOSS_WEIGHTS: for_weights}.get(name, "mend or remove it")
     block.refuse_rows(
         rows & (lengths != block.lengths),
         lambda row: (

@@ -7,30 +7,24 @@ import numpy as np
 
 from hf_packing.core import columns as c
 from hf_packing.core.errors import RowError, SetupError
-from hf_packing.core.types import Json, JsonObject, TokenizerLike
-from hf_packing.templates.chat.messages import Conversation
+from hf_packing.core.types import JsonObject, TokenizerLike
+from hf_packing.templates.chat.pairs import ANSWERS, PROMPTS, PairRenderer, parsed
 from hf_packing.templates.chat.shapes.columns import ANY_SHAPE, VARIABLE
-from hf_packing.templates.chat.shapes.conversation import is_messages_as_text
-from hf_packing.templates.chat.shapes.reading import as_list, from_json
-from hf_packing.templates.chat.template import ChatTemplate
+from hf_packing.templates.chat.shapes.reading import from_json
 from hf_packing.templates.columns import present_columns
 from hf_packing.templates.documents import CompletionTemplate
 from hf_packing.templates.encoding import Encoding, Example, Outcome, attempt
-from hf_packing.templates.guards import ANSWER_GUARDS, Guard, guard_for, leave_out
+from hf_packing.templates.guards import ANSWER_GUARDS, Guard, leave_out
 from hf_packing.templates.limits import fit
 from hf_packing.templates.rendered import RenderedTemplate, Rendering
 from hf_packing.templates.rows import InputRow, filled_text, is_filled, text_of
 from hf_packing.templates.tokenizing.engine import Tokens
 
-#: The names of the two answers. Those of TRL's tokenized pairs come last.
-_SIDES = [("chosen", "rejected"), ("chosen_response", "rejected_response"), ("response", "rejected_response")]
-_SIDES += [
-    ("messages", "rejected_messages"),
-    ("chosen_ids", "rejected_ids"),
-    ("chosen_input_ids", "rejected_input_ids"),
-]
-_CHATS = ("messages", "conversations", "conversation")
-_PROMPTS = (*_CHATS, "prompt", "instruction", "question", "query", "prompt_ids", "prompt_input_ids")
+_IDS = ("chosen_ids", "rejected_ids")
+#: The names that the two answers go by.
+_SIDES = [ANSWERS, ("chosen_response", "rejected_response"), ("response", "rejected_response")]
+_SIDES += [("output", "rejected_response"), ("messages", "rejected_messages"), ("messages", "rejected_response")]
+_SIDES += [_IDS, ("chosen_input_ids", "rejected_input_ids")]
 _BESIDE_A_PROMPT = ("input", "context", "history")
 
 
@@ -72,7 +66,7 @@ class PreferenceTemplate(RenderedTemplate):
         self._chat = None
         if as_chat or chat_template or getattr(self.tokenizer, "chat_template", None):
             options: JsonObject = {"chat_template_kwargs": chat_template_kwargs, "markers": markers, "date": date}
-            self._chat = _Sides(
+            self._chat = PairRenderer(
                 self.tokenizer,
                 chat_template=chat_template,
                 engine=engine,
@@ -81,17 +75,16 @@ class PreferenceTemplate(RenderedTemplate):
             )
 
     def _find_columns(self, names: Sequence[str]) -> dict[str, str]:
-        pairs = [*_SIDES, ("messages", "rejected_response")]
-        sides = next((found for pair in pairs if len(found := present_columns(names, pair)) == 2), None)
+        sides = next((found for pair in _SIDES if len(found := present_columns(names, pair)) == 2), None)
         if sides is None:
-            shapes = ", ".join(" + ".join(pair) for pair in pairs)
+            shapes = ", ".join(" + ".join(pair) for pair in _SIDES)
             raise SetupError(f"PreferenceTemplate found no pair in the columns {list(names)}. It knows {shapes}")
         others = [name for name in names if name not in sides.values()]
-        found = present_columns(others, [*_PROMPTS, *_BESIDE_A_PROMPT, *ANY_SHAPE])
+        found = present_columns(others, [*PROMPTS, *_BESIDE_A_PROMPT, *ANY_SHAPE])
         variables = present_columns(others, sorted(self._chat._variables) if self._chat else ())
         found |= {VARIABLE + name: column for name, column in variables.items() if column not in found.values()}
         is_tokenized = next(iter(sides)).endswith("_ids")
-        return found | dict(zip(_SIDES[-2] if is_tokenized else _SIDES[0], sides.values(), strict=True))
+        return found | dict(zip(_IDS if is_tokenized else ANSWERS, sides.values(), strict=True))
 
     def _guards(self) -> Mapping[str, Guard]:
         return ANSWER_GUARDS
@@ -111,27 +104,31 @@ class PreferenceTemplate(RenderedTemplate):
         return super()._encode_batch(rows)
 
     def _render(self, row: InputRow) -> list[Rendering]:
-        answers = [_parsed(row[name], name) for name in _SIDES[0]]
+        answers = [parsed(row[name], name) for name in ANSWERS]
         if not all(map(is_filled, answers)):
             raise RowError("missing chosen or rejected answer")
-        if _is_whole_chat(answers[0]) and isinstance(answers[1], str):  # ms-swift gives only the other last answer
-            answers[1] = [*answers[0][:-1], {"role": "assistant", "content": answers[1]}]
-        prompt = next((name for name in _PROMPTS if is_filled(row.get(name))), None)
-        has_messages = any(
-            isinstance(value, list | dict) for value in (*answers, _parsed(row.get(prompt or ""), "prompt"))
-        )
-        if has_messages or prompt not in ("prompt", None) or (self.as_chat and prompt):
-            if self._chat is None:
-                raise SetupError("these pairs are chats, but the tokenizer has no chat template: pass chat_template=")
-            return self._chat.render_pair(row, prompt, answers)
-        return self._render_texts(row, prompt)
+        prompt = next((name for name in PROMPTS if is_filled(row.get(name))), None)
+        values = [*answers, parsed(row[prompt], prompt)] if prompt else answers
+        is_plain = prompt in ("prompt", None) and not any(isinstance(value, list | dict) for value in values)
+        if is_plain and not self.as_chat:
+            return self._render_texts(row, prompt)
+        if self._chat is None:
+            raise SetupError("these pairs are chats, but the tokenizer has no chat template: pass chat_template=")
+        return self._chat.render_pair(row, prompt, answers)
 
     def _render_texts(self, row: InputRow, prompt: str | None) -> list[Rendering]:
-        texts = [filled_text(row, name) for name in _SIDES[0]]
+        if prompt is None and row.keys() & PROMPTS:
+            raise RowError("missing prompt")
+        if prompt is None and row.ignored:
+            raise RowError(
+                f"the prompt may be in one of {sorted(row.ignored)}: name that column 'prompt', or list them in "
+                "ignore_columns if both texts begin with it"
+            )
+        texts = [filled_text(row, name) for name in ANSWERS]
         opening = text_of(row, prompt) if prompt else _common_words(*texts)
         if not opening:
             raise RowError("no prompt: the two texts do not begin alike")
-        for name in row.keys() - {*_SIDES[0], prompt}:
+        for name in row.keys() - {*ANSWERS, prompt}:
             if is_filled(row[name]):
                 leave_out(row, name, row[name], ANSWER_GUARDS["context"], [opening])
         answers = texts if prompt else [text[len(opening) :] for text in texts]
@@ -149,77 +146,14 @@ class PreferenceTemplate(RenderedTemplate):
         fitted = fit(encoding, self.max_length, self.overflow)
         if len(fitted.examples) < 2:
             raise RowError(c.TOO_LONG if fitted.truncated_tokens and self.max_length else c.NO_SUPERVISED_TOKENS)
+        chosen, rejected = (example.columns[c.INPUT_IDS] for example in fitted.examples)
+        if fitted.truncated_tokens and np.array_equal(chosen, rejected):
+            raise RowError(c.TOO_LONG, "the answers differ only in what is cut off")
         return fitted
 
 
 class _Plain(Rendering):
     """A side that no chat template has rendered, and that therefore needs its BOS and EOS."""
-
-
-class _Sides(ChatTemplate):
-    """Renders the two conversations of a pair."""
-
-    def render_pair(self, row: InputRow, prompt: str | None, answers: list[Json]) -> list[Rendering]:
-        sides = [self._side(row, prompt, answer, answers) for answer in answers]
-        try:
-            read = [self._read(side) for side in sides]
-        except RowError as error:
-            if error.reason == c.NEEDS_WEIGHTS:
-                raise RowError("a message of a preference pair has a weight other than 0 or 1") from None
-            raise
-        first = _first_difference(read[0][1], read[1][1])
-        renderings = []
-        for side, (labeller, chat, trained) in zip(sides, read, strict=True):
-            # An answer that the row gives apart from its prompt is trained whole, even where both begin alike.
-            own = {index for index in trained if index >= first or chat.first_answer}
-            if not own:
-                raise RowError("one conversation is only the beginning of the other, so it has no answer of its own")
-            renderings.append(self._render_until(side, labeller, chat, len(chat.messages), own))
-            row.ignored |= side.ignored
-            for name, number in side.counts.items():
-                row.count(name, number)
-        return renderings
-
-    def _side(self, row: InputRow, prompt: str | None, answer: Json, both: list[Json]) -> InputRow:
-        """The row in a shape that ``ChatTemplate`` reads."""
-        values = {name: value for name, value in row.items() if name not in (*_SIDES[0], *_PROMPTS)}
-        unused = [name for name in _PROMPTS if name != prompt and is_filled(row.get(name))]
-        if _is_whole_chat(answer):
-            values["messages"] = answer
-            unused += [prompt] if prompt else []
-        elif prompt is None:
-            raise RowError("missing prompt")
-        elif prompt == "instruction" and isinstance(answer, str):
-            values |= {"instruction": row[prompt], "output": answer}
-        else:
-            asked = from_json(row[prompt], prompt) if prompt in _CHATS else _parsed(row[prompt], prompt)
-            values |= {"prompt": asked, "completion": answer}
-        for name in unused:  # often the prompt again, which is harmless
-            texts = [
-                item.get("content", item.get("value")) if isinstance(item, dict) else item
-                for item in as_list(row[name])
-            ]
-            leave_out(row, name, texts, guard_for("context", ANSWER_GUARDS), [*values.values(), *both])
-        return InputRow(values, row.reader, row.storage)
-
-
-def _parsed(value: Json, name: str) -> Json:
-    return from_json(value, name) if is_messages_as_text(value) else value
-
-
-def _is_whole_chat(answer: Json) -> bool:
-    """Whether a side brings its own prompt."""
-    if not isinstance(answer, list) or not isinstance(answer[0], dict):
-        return False
-    return str(answer[0].get("role") or answer[0].get("from")).lower() in ("system", "developer", "user", "human")
-
-
-def _first_difference(one: Conversation, other: Conversation) -> int:
-    """Of equal conversations, the last message is the answer."""
-    pairs = enumerate(zip(one.messages, other.messages, strict=False))
-    shorter = min(len(one.messages), len(other.messages))
-    is_same_length = len(one.messages) == len(other.messages)
-    return next((index for index, (a, b) in pairs if a != b), shorter - 1 if is_same_length else shorter)
 
 
 def _common_words(one: str, other: str) -> str:
@@ -229,11 +163,12 @@ def _common_words(one: str, other: str) -> str:
 
 
 def _from_ids(row: InputRow) -> Encoding:
-    prompt = row.get("prompt_ids", row.get("prompt_input_ids"))
-    if not prompt or not row["chosen_ids"] or not row["rejected_ids"]:
+    name = "prompt_ids" if "prompt_ids" in row else "prompt_input_ids"
+    prompt, *answers = (from_json(row.get(column), column) for column in (name, *_IDS))
+    if not prompt or not all(answers):
         raise RowError("missing prompt_ids, chosen_ids or rejected_ids")
     examples = []
-    for answer in (row["chosen_ids"], row["rejected_ids"]):
+    for answer in answers:
         ids, labels = np.array([*prompt, *answer], np.int32), np.array([c.IGNORE] * len(prompt) + answer, np.int32)
         examples.append(Example({c.INPUT_IDS: ids, c.LABELS: labels}))
     return Encoding(examples)

@@ -31,19 +31,30 @@ def example_logprobs(logits: torch.Tensor, batch: Row) -> torch.Tensor:
     return losses.new_zeros(count).index_add(0, numbers.to(logits.device)[is_trained], -losses)
 
 
+def real_tokens(batch: Row) -> torch.Tensor:
+    """Which tokens of a batch of packs are not padding. That is one token over and over, with no label."""
+    if batch.get(IS_REAL) is not None:
+        return batch[IS_REAL]
+    ids, begins = plain(batch[c.INPUT_IDS]), _begins(segments_of(batch[c.POSITION_IDS]))
+    runs = begins.cumsum(0) - 1
+    is_telling = ids.flatten() != ids.flatten()[begins][runs]
+    if batch.get(c.LABELS) is not None:
+        is_telling |= plain(batch[c.LABELS]).flatten() != c.IGNORE
+    return (torch.bincount(runs[is_telling], minlength=int(runs[-1]) + 1)[runs] > 0).view(ids.shape)
+
+
 def _example_numbers(batch: Row) -> tuple[torch.Tensor, int]:
     """For each token, the number of its example in the batch; and how many there are."""
-    labels = plain(batch[c.LABELS])
+    shape = batch[c.LABELS].shape
     if TARGET_SEGMENTS in batch:
         segments, real = batch[TARGET_SEGMENTS], batch[TARGET_SEGMENTS] >= 0
-    elif batch.get(c.POSITION_IDS) is None:
-        return torch.arange(len(labels))[:, None].expand(labels.shape), len(labels)
+    elif batch.get(c.POSITION_IDS) is None or getattr(batch.get(c.ATTENTION_MASK), "ndim", 0) == 2:
+        return torch.arange(shape[0])[:, None].expand(shape), shape[0]
     else:
-        segments, real = segments_of(batch[c.POSITION_IDS]), batch.get(IS_REAL)
-    begins = torch.diff(segments, prepend=segments[:, :1] - 1).flatten() != 0
-    if real is None:  # padding is one token over and over, with no label
-        ids, runs = plain(batch[c.INPUT_IDS]).flatten(), begins.cumsum(0) - 1
-        is_telling = (ids != ids[begins][runs]) | (labels.flatten() != c.IGNORE)
-        real = torch.bincount(runs[is_telling], minlength=int(runs[-1]) + 1)[runs] > 0
-    begins = begins & real.flatten()
-    return (begins.cumsum(0) - 1).view(labels.shape), int(begins.sum())
+        segments, real = segments_of(batch[c.POSITION_IDS]), real_tokens(batch)
+    begins = _begins(segments) & real.flatten()
+    return (begins.cumsum(0) - 1).view(shape), int(begins.sum())
+
+
+def _begins(segments: torch.Tensor) -> torch.Tensor:
+    return torch.diff(segments, prepend=segments[:, :1] - 1).flatten() != 0

@@ -37,7 +37,7 @@ def prepare(target: _Target, *, share_prefixes: bool | None = None) -> _Target:
     if isinstance(target, Trainer):
         _prepare_trainer(target, share_prefixes)
     else:
-        prepare_model(target, share_prefixes)
+        prepare_model(target, share_prefixes).options.shares_padded = True
     return target
 
 

@@ -10,13 +10,13 @@ import torch
 
 from hf_packing.core import columns as c
 from hf_packing.core.errors import DataError, IsolationError, SetupError, check_int
-from hf_packing.core.schema import INPUT, TARGET
+from hf_packing.core.schema import INPUT, TARGET, TokenSequence
 from hf_packing.training.collators.packed import PackedCollator
 from hf_packing.training.collators.packs import Pack, packs_in
 from hf_packing.training.collators.rows import Arrays, Batch, Row
 from hf_packing.training.isolation.architecture import architecture_of
 from hf_packing.training.isolation.gradients import GradientSample, as_in_training
-from hf_packing.training.isolation.heads import is_masked_lm
+from hf_packing.training.isolation.heads import is_classifier, is_masked_lm
 from hf_packing.training.isolation.install import installation_of
 from hf_packing.training.isolation.parts import config_of, text_config_of, unwrap
 from hf_packing.training.isolation.running import (
@@ -68,15 +68,17 @@ def verify(
     if isinstance(packed, Mapping):
         raise SetupError("verify takes one split, such as packed['train']")
     collate = collator or PackedCollator(model)
-    predicted = TARGET if config_of(model).is_encoder_decoder else INPUT
-    shared = (row for row in islice(packed, _ROWS_SEARCHED) if len(packs_in([row], [], predicted)[0]) > 1)
+    predicted = TARGET if config_of(model).is_encoder_decoder and not is_classifier(model) else INPUT
+    shared = (row for row in islice(packed, _ROWS_SEARCHED) if len(_unlabelled([row], predicted)[0]) > 1)
     rows = [dict(row) for row in islice(shared, check_int("num_packs", num_packs))]
     if not rows:
         raise DataError(f"none of the first {_ROWS_SEARCHED} rows holds two examples, so there is nothing to verify")
     if is_masked_lm(model):  # with nothing to predict, the collator masks nothing
         rows = [{**row, c.LABELS: [c.IGNORE] * len(row[c.INPUT_IDS])} for row in rows]
-    packs = packs_in(rows, [c.TOKEN_TYPE_IDS], predicted)
     limit = tolerance or tolerance_of(unwrap(model))
+    if is_classifier(model):
+        return _verify_classifier(model, collate(rows), _unlabelled(rows, INPUT), limit, gradients)
+    packs = packs_in(rows, [c.TOKEN_TYPE_IDS], predicted)
     batch = collate(rows)
     places = _locate(batch, packs, predicted.tokens)
 
@@ -86,6 +88,39 @@ def verify(
         _check_first_labels(model, batch, places)
         gradient_difference = _compare_gradients(unwrap(model), batch, packs, places, limit) if gradients else None
     return Verification(len(packs), len(_flat(packs)), difference, limit, gradient_difference)
+
+
+def _unlabelled(rows: Sequence[Row], predicted: TokenSequence) -> list[Pack]:
+    """A classifier's labels are not one for each token. A pair cannot do without its own."""
+    bare = rows if predicted == TARGET else [{**row, c.LABELS: None} for row in rows]
+    return packs_in(bare, [c.TOKEN_TYPE_IDS], predicted)
+
+
+def _verify_classifier(
+    model: torch.nn.Module, batch: Row, packs: list[Pack], limit: float, gradients: bool
+) -> Verification:
+    inputs = {name: value for name, value in batch.items() if name != c.LABELS}
+    examples = [{name: torch.from_numpy(ids.astype(np.int64))[None] for name, ids in e.items()} for e in _flat(packs)]
+    sample, gradient_difference = GradientSample(model), None
+    with evaluating(model), cache_off(model):
+        with torch.no_grad():
+            together, alone = outputs_of(model, inputs), torch.cat([outputs_of(model, each) for each in examples])
+        if together.shape != alone.shape:
+            raise IsolationError(
+                f"the model gives {len(together)} outputs for {len(alone)} examples: use PackedCollator"
+            )
+        if gradients and sample.weights:
+            with as_in_training(model):
+                packed = sample.of([outputs_of(model, inputs)])
+                gradient_difference = error_of(packed, sample.of(outputs_of(model, each) for each in examples))
+    # A few scores may lie close together, so they are judged by their size and not by their spread.
+    difference = float((together - alone).float().norm() / alone.float().norm().clamp(min=1e-12))
+    if not difference <= limit or (gradient_difference or 0) > _GRADIENT_ALLOWANCE * limit:
+        raise IsolationError(
+            f"examples come out differently in a pack: outputs differ by {difference:.2g} and gradients by "
+            f"{gradient_difference or 0:.2g} (tolerance {limit:.2g})"
+        )
+    return Verification(len(packs), len(examples), difference, limit, gradient_difference)
 
 
 def _compare_outputs(

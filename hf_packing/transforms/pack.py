@@ -192,7 +192,10 @@ class Packer(Grouper):
         bundles, ids, groups = examples.bundles, examples.facts.get(IDS), examples.facts.get(GROUP)
         firsts = slice(None) if bundles is None else bundles[:-1]
         stored = examples.lengths if bundles is None else group_sums(examples.lengths, bundles)
-        planner = SharingPlanner(costs, stored, None if ids is None else list(ids[firsts]), self.options.plan, seed)
+        by_item = None
+        if ids is not None:
+            by_item = list(ids[:, None]) if bundles is None else np.split(ids, bundles[1:-1])
+        planner = SharingPlanner(costs, stored, by_item, self.options.plan, seed)
         return planner.plan(None if groups is None else groups[firsts])
 
     def plan(self, examples: Examples, seed: Seed, record: Record, is_last: bool = True) -> Groups:

@@ -25,6 +25,14 @@ SHAPES = {
     "texts": {"Messages": PROMPT, "Chosen": "Blue.", "Rejected": "Green, I think."},
     "alpaca": {"instruction": "Sky?", "input": "", "history": [["Hi", "Hello"]], **TEXTS},
     "swift": {"messages": [*PROMPT, GOOD], "rejected_response": "Green, I think."},
+    "swift, as a message": {"messages": [*PROMPT, GOOD], "rejected_response": [BAD]},
+    "with its answer": {"messages": [*PROMPT, GOOD], **TEXTS},
+    "with ids": {
+        side: [m | {"id": side} for m in (*PROMPT, last)] for side, last in (("chosen", GOOD), ("rejected", BAD))
+    },
+    "alpaca, with messages": {"instruction": "Sky?", "history": [["Hi", "Hello"]], "chosen": GOOD, "rejected": BAD},
+    "sharegpt as text": {"conversations": json.dumps(SHAREGPT[:3], indent=1), "chosen": json.dumps(SHAREGPT[3])}
+    | {"rejected": json.dumps(SHAREGPT[4:])},
     "as text": {"prompt": json.dumps(PROMPT), "chosen": json.dumps([GOOD]), "rejected": json.dumps([BAD])},
 }
 
@@ -57,6 +65,20 @@ def test_every_shape_gives_the_same_pair(smol, kind, shape, tmp_path):
 def test_plain_texts_are_joined_as_trl_joins_them(gpt2, row):
     answers = [f" {colour}.{gpt2.eos_token}" for colour in ("blue", "black")]
     assert sides(gpt2, hp.PreferenceTemplate(gpt2).encode(row)) == [("The sky is" + text, text) for text in answers]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_system_column_does_not_change_what_is_trained(smol, shape):
+    row = hp.PreferenceTemplate(smol, strict=True).encode({"system": "Be brief.", **SHAPES[shape]})
+    assert [(" brief" in text, trained) for text, trained in sides(smol, row)] == [
+        (True, m["content"] + END) for m in (GOOD, BAD)
+    ]
+
+
+def test_a_group_of_pairs_that_fits_one_pack(gpt2):
+    pairs = [{"prompt_ids": [5, 6], "chosen_ids": [n], "rejected_ids": [9] * 8, "g": 0} for n in (1, 2, 3)]
+    encoded = Dataset.from_list(pairs).encode(hp.PreferenceTemplate(gpt2), keep_columns=["g"])
+    assert len(encoded.pack(13, share_prefixes=True, group_by="g")) == 1
 
 
 def test_plain_texts_as_a_chat(smol):
@@ -101,12 +123,17 @@ def test_a_pair_is_cut_or_dropped_whole(smol):
     cut = hp.PreferenceTemplate(smol, max_length=short, overflow="truncate")(row)
     assert (cut["seq_lengths"].tolist(), cut["truncated_tokens"]) == ([short, short], long - short)
     assert hp.PreferenceTemplate(smol, max_length=9, overflow="truncate").encode(row) == {}
+    alike = {"prompt": "a b c", "chosen": " d e f g", "rejected": " d e f h"}
+    assert hp.PreferenceTemplate(smol, max_length=5, overflow="truncate").encode(alike) == {}
 
 
 @pytest.mark.parametrize(
     ("row", "reason"),
     [
         ({"prompt": PROMPT, "chosen": [GOOD], "rejected": None}, "missing chosen or rejected"),
+        ({"prompt": None, "chosen": "It is so.", "rejected": "It is not."}, "missing prompt"),
+        ({"problem": "Is it?", "chosen": "It is so.", "rejected": "It is not."}, "may be in one of"),
+        ({"prompt": str(PROMPT), "chosen": str([GOOD]), "rejected": str([BAD])}, "as Python prints them"),
         ({"chosen": [GOOD], "rejected": [BAD]}, "missing prompt"),
         ({"chosen": PROMPT, "rejected": [*PROMPT, BAD]}, "no answer of its own"),
         ({"prompt": "Use French.", **SHAPES["implicit"]}, "'prompt' holds text"),

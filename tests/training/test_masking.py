@@ -49,6 +49,16 @@ def test_copying_is_refused_without_a_mask_token():
         hp.PackedCollator(tiny("bert"), mlm_probability=15)
 
 
+def test_each_example_is_judged_by_itself():
+    masked = {"input_ids": [7, MASK, 9], "labels": [-100, 8, -100]}
+    without_the_last = {"input_ids": IDS[0], "labels": [*IDS[0][:-1], -100]}
+    batch = hp.PackedCollator(tiny("bert"), tokenizer(), mlm_probability=1)([masked, without_the_last])
+    assert batch["labels"][0].tolist() == [-100, 8, -100, -100, *IDS[0][1:-1], -100]
+    assert (batch["input_ids"] == MASK).sum() > 50
+    with pytest.raises(hp.SetupError, match="to copy"):
+        hp.PackedCollator(tiny("bert"))([masked, without_the_last])
+
+
 def test_rows_that_are_masked_already_stay_so():
     row = {"input_ids": [7, MASK, 9, MASK, 11], "labels": [-100, 8, -100, 10, -100], "seq_lengths": [3, 2]}
     batch = hp.PackedCollator(tiny("bert"), tokenizer())([row])

@@ -152,6 +152,13 @@ def test_packs_are_noticed_with_the_cache_on_and_with_a_padding_mask(name):
     assert_step(hp.prepare(model), batch | {"attention_mask": (batch["input_ids"] > 0).long()}, expected)
 
 
+def test_a_program_may_embed_the_ids_by_itself():
+    model, rows, expected = case("modernbert")
+    batch = batch_of(model, rows)
+    batch["inputs_embeds"] = model.get_input_embeddings()(batch.pop("input_ids"))
+    assert_step(model, batch, expected)
+
+
 def test_attention_weights_can_be_asked_for():
     model = tiny("llama", "eager")
     batch = hp.PackedCollator(model)([{"input_ids": [5, 6, 7], "seq_lengths": [1, 2]}])

@@ -96,6 +96,44 @@ def test_a_loss_on_the_padding_leaves_the_batch_as_it_is():
     assert torch.equal(hp.prepare(model)(**batch).loss, expected)
 
 
+@pytest.mark.parametrize("extra", [{}, {"loss_only": True}, {"loss_weights": torch.ones(9, 22)}])
+def test_a_first_token_that_is_predicted_from_padding_keeps_its_loss(extra):
+    model, batch = tiny("llama"), padded(branching(), "left")
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    extra = {
+        name: value[:, : batch["labels"].shape[1]] if torch.is_tensor(value) else value for name, value in extra.items()
+    }
+    expected, inputs = model(**batch), {name: batch[name] for name in ("input_ids", "attention_mask")}
+    assert hp.prepare(model)(**batch, **extra).loss.item() == pytest.approx(expected.loss.item(), abs=1e-5)
+    assert torch.equal(model(**inputs).logits, expected.logits)
+
+
+def test_calls_that_must_not_share():
+    model, batch = tiny("llama"), padded(branching())
+    both_ways, causal = model(**batch, is_causal=False).logits, model(**batch).logits
+    hp.PackedCollator(model)
+    assert torch.equal(model(**batch).logits, causal)
+    assert torch.equal(hp.prepare(model)(**batch, is_causal=False).logits, both_ways)
+
+
+def test_a_loss_function_of_the_users_sees_every_position():
+    model = tiny("llama")
+    model.loss_function = lambda logits, **_: logits.square().mean()
+    batch = hp.PackedCollator(model)(list(branching()))
+    assert model(**batch, loss_only=True).loss == model(**batch).loss
+    with pytest.raises(hp.SetupError, match="own loss_function"):
+        model(**batch, loss_weights=torch.rand(batch["labels"].shape))
+
+
+def test_a_classifier_whose_padding_token_is_set_late_or_differs():
+    model, rows = tiny("llama", head="SequenceClassification", pad_token_id=None), branching().remove_columns("labels")
+    collate, batch = hp.PackedCollator(model), padded(branching())
+    model.config.pad_token_id = 2
+    assert hp.verify(model, rows.pack(40), collator=collate).gradient_difference < 1e-4
+    del batch["labels"]
+    assert torch.equal(model(**batch).logits, hp.unprepare(model)(**batch).logits)
+
+
 def test_a_routers_loss_counts_every_copy():
     model = tiny("gpt_oss", output_router_logits=True, router_aux_loss_coef=1.0)
     batch = padded(branching())
@@ -187,6 +225,7 @@ def test_a_classifier_gives_one_output_for_each_example(name, classes):
     expected, batch = (loss.item(), gradients(model)), hp.PackedCollator(model)(packs)
     torch.testing.assert_close(model(**batch).logits, torch.cat([one.logits for one in alone]), atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(packed_step(model, batch), expected, atol=1e-4, rtol=1e-4)
+    assert hp.verify(model, packs).difference < 1e-4
     assert name == "bart" or tokens_computed(model, batch) < 0.95 * batch["input_ids"].numel()
     with pytest.raises(hp.IsolationError, match="one output for a whole pack"):
         model(**{key: torch.tensor([packs[0][key]]) for key in ("input_ids", "position_ids")})

@@ -60,11 +60,22 @@ def test_trainer_keeps_the_last_boundaries(kind, tmp_path, workers, from_config)
 
 @pytest.mark.parametrize("from_config", [False, True])
 def test_trainer_counts_tokens_and_not_a_mask(tmp_path, from_config):
-    model, packed = tiny("modernbert"), examples(labels="masked").pack(128)
+    model, packed = tiny("modernbert"), examples(labels="masked").pack(36)
     arguments = TrainingArguments(tmp_path, **ONE_STEP, include_num_input_tokens_seen="non_padding")
     trainer = Trainer(model, arguments, hp.PackedCollator(model.config if from_config else model), packed)
     trainer.train()
-    assert trainer.state.num_input_tokens_seen == len(packed[0]["input_ids"])
+    assert trainer.state.num_input_tokens_seen == sum(map(len, packed["input_ids"]))
+
+
+@pytest.mark.parametrize("name", ["bert", "llama"])
+def test_a_classifier_predicts_every_example_of_its_packs(tmp_path, name):
+    model, rows = tiny(name, head="SequenceClassification", pad_token_id=0), examples(40).remove_columns("labels")
+    packed = rows.add_column("label", [0, 1] * 20).pack(64, keep_columns=["label"])
+    arguments = TrainingArguments(tmp_path, **ONE_STEP, per_device_eval_batch_size=len(packed) - 1)
+    predicted = Trainer(model, arguments, hp.PackedCollator(model)).predict(packed)
+    assert len(predicted.predictions) == 40 and predicted.label_ids.tolist() == [
+        n for ns in packed["label"] for n in ns
+    ]
 
 
 def test_a_trainer_with_context_parallelism_is_refused(tmp_path):

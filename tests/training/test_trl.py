@@ -155,6 +155,19 @@ def test_a_plain_trainer_skips_padding_and_logits_but_still_predicts(tmp_path):
     assert "compute_loss" not in vars(hp.unprepare(trainer)) and "forward" not in vars(trainer.model)
 
 
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_a_trainer_that_trains_on_its_padding_is_left_to(tmp_path, smoothing):
+    def collate(rows):
+        batch = hp.PaddingCollator(word_tokenizer("ab"))(rows)
+        return batch | {"labels": batch["input_ids"]}
+
+    def make():
+        arguments = TrainingArguments(tmp_path, **ONE_SGD_STEP, label_smoothing_factor=smoothing)
+        return Trainer(tiny("llama"), arguments, collate, examples(8))
+
+    compare(make, most=1)
+
+
 def test_an_untested_release_is_tried_first(tmp_path, monkeypatch):
     monkeypatch.setattr(trl, "__version__", "9.0.0")
     compare(lambda: dpo(tmp_path))

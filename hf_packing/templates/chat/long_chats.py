@@ -14,7 +14,7 @@ from hf_packing.templates.encoding import Example
 class LongChat:
     """A chat as steps, which are never cut: an answer, with the question before it and the results of its calls.
 
-    ``encode`` makes an example of the messages with the given indices, training those in the given set.
+    ``encode`` makes an example of the messages with the given indices.
     Both methods return the examples, and how many tokens of ``whole`` are in none of them.
     """
 
@@ -23,22 +23,25 @@ class LongChat:
         messages: list[Message],
         trained: set[int],
         whole: Example,
-        encode: Callable[[list[int], set[int]], Example],
+        encode: Callable[[list[int]], Example],
         limit: int,
     ) -> None:
+        end = max(trained) + 1  # nothing is trained after that, but a call keeps its results
+        while end < len(messages) and messages[end]["role"] == "tool":
+            end += 1
+        self.has_loose_end, messages = end < len(messages), messages[:end]
         self.roles: list[str] = [message["role"] for message in messages]
-        self.trained = trained
         self.whole = whole
         self.limit = limit
         self.opening = list(takewhile(lambda index: self.roles[index] == "system", range(len(messages))))
         starts = [index for index in range(len(self.opening) + 1, len(messages)) if self._begins_a_step(index)]
         self.steps = [range(*edges) for edges in pairwise([len(self.opening), *starts, len(messages)])]
-        self._piece = cache(lambda first, stop: encode(self._indices(first, stop), self._trained_in(first, stop)))
+        self._piece = cache(lambda first, stop: encode(self._indices(first, stop)))
 
     def keep_last(self) -> tuple[list[Example], int]:
         if len(self.whole) <= self.limit:
             return [self.whole], 0
-        stop = 1 + max((step for step in range(len(self.steps)) if self._trained_in(step, step + 1)), default=-1)
+        stop = len(self.steps)
         first = bisect_left(range(stop), True, key=lambda step: self._fits(step, stop))
         if first == stop:
             return [], len(self.whole)
@@ -58,7 +61,9 @@ class LongChat:
                 repeated = common_length(piece.columns[c.INPUT_IDS], self.whole.columns[c.INPUT_IDS]) if first else 0
                 lost += len(piece) - repeated
             first = stop
-        return examples, lost
+        if self.has_loose_end:
+            lost += max(0, len(self.whole) - len(self._piece(0, len(self.steps))))
+        return examples, min(lost, len(self.whole))
 
     def _end_of_piece(self, first: int) -> int:
         """After the last step that fits, or before the last question that does. One step, if even that is too long."""
@@ -85,11 +90,6 @@ class LongChat:
         asked = next((step for step in range(first, -1, -1) if self._asks(step)), first)
         question = takewhile(lambda index: self.roles[index] != "assistant", self.steps[asked]) if asked < first else ()
         return [*self.opening, *question, *range(self.steps[first].start, self.steps[stop - 1].stop)]
-
-    def _trained_in(self, first: int, stop: int) -> set[int]:
-        """What is repeated is trained only where it stood."""
-        start = self.steps[first].start if first else 0
-        return {index for index in self.trained if start <= index < self.steps[stop - 1].stop}
 
     def _fits(self, first: int, stop: int) -> bool:
         return len(self._piece(first, stop)) <= self.limit

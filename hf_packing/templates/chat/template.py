@@ -4,7 +4,7 @@ import datetime
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 from jinja2 import TemplateError
@@ -230,7 +230,7 @@ class ChatTemplate(RenderedTemplate):
         scratch = InputRow(row, row.reader, row.storage)
         labeller, chat, trained = self._read(scratch)
 
-        def encode(indices: list[int], own: set[int]) -> Example:
+        def encode(own: set[int], indices: list[int]) -> Example:
             part = replace(chat, messages=[chat.messages[index] for index in indices])
             places = {place for place, index in enumerate(indices) if index in own}
             rendering = self._render_until(scratch, labeller, part, len(indices), places)
@@ -239,7 +239,7 @@ class ChatTemplate(RenderedTemplate):
 
         fitted = Encoding(has_markers=encoding.has_markers)
         for whole, (stop, own) in zip(encoding.examples, self._stops(chat, trained), strict=True):
-            long_chat = LongChat(chat.messages[:stop], own, whole, encode, limit)
+            long_chat = LongChat(chat.messages[:stop], own, whole, partial(encode, own), limit)
             splits = self.overflow == "split_turns" and not self.per_turn
             examples, lost = long_chat.split() if splits else long_chat.keep_last()
             fitted.examples += examples

@@ -15,6 +15,7 @@ from hf_packing.training.collators.rows import Arrays
 
 #: Of the tokens to predict, these shares become the mask token and a random token. The rest stay.
 _MASKED, _REPLACED = 0.8, 0.1
+_NEARLY_ALL = 0.9
 
 
 class Masker:
@@ -29,6 +30,8 @@ class Masker:
         self.special_ids = [token for name, token in vars(config).items() if name.endswith("_token_id")]
         if tokenizer is not None:
             self._learn_from(tokenizer)
+            if self.mask_id is None:
+                raise SetupError("a masked language model needs a tokenizer that has a mask token")
 
     def _learn_from(self, source: TokenizerLike) -> None:
         tokenizer = load_tokenizer(getattr(source, "tokenizer", source))
@@ -39,22 +42,25 @@ class Masker:
 
     def __call__(self, examples: Sequence[Arrays]) -> None:
         """Changes the examples in place. Those that are masked already stay as they are."""
-        if not all(map(self._copies, examples)):
-            return
-        if self.mask_id is None and self.source and not self.was_asked_for:
+        copies = [example for example in examples if self._copies(example)]
+        if copies and self.mask_id is None and self.source and not self.was_asked_for:
+            source, self.source = self.source, ""
             with suppress(SetupError):  # none was saved with the model
-                self._learn_from(self.source)
+                self._learn_from(source)
         if self.mask_id is None:
-            raise SetupError(
-                "the labels equal the ids, which would teach a masked language model to copy. To have them masked, "
-                "pass a tokenizer that has a mask token: PackedCollator(model, processor=tokenizer)"
-            )
+            if copies and _copied_share(copies, examples) > _NEARLY_ALL:
+                raise SetupError(
+                    "the labels equal the ids, which would teach a masked language model to copy. To have them masked, "
+                    "pass a tokenizer that has a mask token: PackedCollator(model, processor=tokenizer)"
+                )
+            return
         special = [token for token in self.special_ids if isinstance(token, int)]
-        for example in examples:
+        for example in copies:
             ids = example[c.INPUT_IDS].astype(np.int64)
             # torch's generator, because loader workers seed it and Trainer's checkpoints hold it.
             chosen, treatment = torch.rand(2, len(ids)).numpy()
             predicted = (chosen < self.probability) & ~np.isin(ids, special)
+            predicted[1:] &= example.get(c.LABELS, ids)[1:] == ids[1:]  # `pack` has masked the first label
             example[c.LABELS] = np.where(predicted, ids, c.IGNORE)
             hidden = np.where(treatment < _MASKED, self.mask_id, torch.randint(self.vocabulary, ids.shape).numpy())
             example[c.INPUT_IDS] = np.where(predicted & (treatment < _MASKED + _REPLACED), hidden, ids)
@@ -62,4 +68,14 @@ class Masker:
     def _copies(self, example: Arrays) -> bool:
         if c.LABELS not in example:
             return self.was_asked_for
-        return bool(np.array_equal(example[c.LABELS][1:], example[c.INPUT_IDS][1:]))  # `pack` masks the first
+        # Masking leaves a few tokens as they are, so an example with few labels may have been masked already.
+        ids, labels = example[c.INPUT_IDS][1:], example[c.LABELS][1:].astype(np.int64)
+        is_trained = labels != c.IGNORE
+        return bool(2 * is_trained.sum() > len(ids) and (labels == ids)[is_trained].all() and self.mask_id not in ids)
+
+
+def _copied_share(copies: Sequence[Arrays], examples: Sequence[Arrays]) -> float:
+    """Of the batch's tokens, leaving aside each example's first and last, which are often special."""
+    copied = sum(np.count_nonzero(example[c.LABELS][1:-1] != c.IGNORE) for example in copies if c.LABELS in example)
+    inner = sum(len(example[c.INPUT_IDS][1:-1]) for example in examples)
+    return copied / inner if inner else 1.0

@@ -12,7 +12,6 @@ from hf_packing.core import columns as c
 from hf_packing.core.errors import (
     MAX_PACK_TOKENS,
     DataError,
-    IsolationError,
     SetupError,
     check_choice,
     check_names,
@@ -25,7 +24,7 @@ from hf_packing.training.collators.masking import Masker
 from hf_packing.training.collators.packs import Pack, class_column, example_values, packs_in, refuse_lost_boundaries
 from hf_packing.training.collators.rows import Arrays, Batch, Row, as_declared, padded, padded_width
 from hf_packing.training.collators.weights import WEIGHTINGS, settle_weights, weigh_examples_equally
-from hf_packing.training.isolation.architecture import architecture_of, refuse_virtual_tokens
+from hf_packing.training.isolation.architecture import architecture_of
 from hf_packing.training.isolation.heads import is_classifier
 from hf_packing.training.isolation.kernels import flash_arguments
 from hf_packing.training.isolation.losses import TOKENS_PER_EXAMPLE
@@ -35,6 +34,7 @@ from hf_packing.training.isolation.seq2seq import SOURCE_SEGMENTS, TARGET_SEGMEN
 from hf_packing.training.isolation.tensors import NoLabels, PackedIds
 from hf_packing.training.logprobs import IS_REAL
 from hf_packing.training.prepare import enable_packed_pairs, prepare_model
+from hf_packing.training.trainers.hooks import PackedHooks, refuse_data_parallel
 
 
 class PackedCollator:
@@ -81,7 +81,6 @@ class PackedCollator:
             raise SetupError(f"mlm_probability must be above 0 and at most 1, got {mlm_probability!r}")
         self._config = config_of(model)
         self._is_models_own_config = self._config is not model
-        self._pad_id = getattr(self._config.get_text_config(), "pad_token_id", None) or 0
         if is_classifier(model):
             if isinstance(unwrap(model), PreTrainedModel):
                 prepare_model(model).options.skip_padding = True
@@ -94,43 +93,16 @@ class PackedCollator:
         if self._architecture.is_masked_lm:
             self._masker = Masker(self._config.get_text_config(), processor, mlm_probability)
         if isinstance(model, torch.nn.DataParallel):
-            self._refuse_data_parallel()
+            refuse_data_parallel(self._architecture)
         introduce_collators()
 
-    def columns_needed(self) -> list[str]:
-        """Those that ``Trainer`` is told to keep."""
-        own = [c.SEQ_LENGTHS, c.TARGET_SEQ_LENGTHS, c.POSITION_IDS, *c.LOSS_MASKS, c.LOSS_WEIGHTS]
-        return [*own, *self.keep_columns, *self.example_columns]
+    @property
+    def _pad_id(self) -> int:
+        """Read late, since a classifier finds an example's end by it, and users often set it after an error."""
+        return getattr(self._config.get_text_config(), "pad_token_id", None) or 0
 
-    def check_trainer(self, trainer: Any) -> None:
-        """Raises ``IsolationError`` if the trainer would cut packs along their length, or their boundaries by row."""
-        refuse_virtual_tokens(trainer.model)
-        parallelism = getattr(trainer.accelerator, "parallelism_config", None)
-        if parallelism is not None and (parallelism.cp_enabled or parallelism.sp_enabled):
-            raise IsolationError(
-                "context parallelism cuts a pack across its examples and drops what keeps them apart; "
-                "use data parallelism or FSDP"
-            )
-        if trainer.args.n_gpu > 1:
-            self._refuse_data_parallel()
-
-    def items_of(self, batch: Row) -> Row:
-        """What ``Trainer`` is to count under gradient accumulation: trained tokens, or else examples."""
-        if TOKENS_PER_EXAMPLE not in batch:
-            return batch
-        examples = round(int((batch[c.LABELS] != c.IGNORE).sum()) / float(batch[TOKENS_PER_EXAMPLE][0]))
-        return {c.LABELS: torch.tensor([[c.IGNORE] + [0] * examples])}
-
-    def weigh_by_items(self, batch: Batch) -> None:
-        """Have each example's weights add up to 1, since the loss will be divided by the number of examples."""
-        if TOKENS_PER_EXAMPLE in batch:
-            batch[c.LOSS_WEIGHTS] = batch[c.LOSS_WEIGHTS] / batch.pop(TOKENS_PER_EXAMPLE)[:, None]
-
-    def _refuse_data_parallel(self) -> None:
-        if self._architecture.isolation == "flash":
-            raise IsolationError(
-                "DataParallel cuts up the boundaries that FlashAttention is given; use DDP (torchrun), or sdpa"
-            )
+    def _hooks(self) -> PackedHooks:
+        return PackedHooks(self._architecture, [*self.keep_columns, *self.example_columns])
 
     def __call__(self, rows: Sequence[Row]) -> Batch:
         rows = as_declared(rows)

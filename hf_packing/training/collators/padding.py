@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from hf_packing.compat.trainer import introduce_collators
+from hf_packing.compat.trainer import TrainerHooks, introduce_collators
 from hf_packing.core import columns as c
 from hf_packing.core.errors import MAX_PACK_TOKENS, DataError, check_choice, check_optional_int
 from hf_packing.core.ragged import Ints, Numbers
@@ -59,19 +59,9 @@ class PaddingCollator:
         self._pad_is_only_padding = tokenizer.pad_token_id not in (None, tokenizer.eos_token_id, tokenizer.unk_token_id)
         introduce_collators()
 
-    def columns_needed(self) -> list[str]:
-        """Those that ``Trainer`` is told to keep. Without its boundaries, a pack would pass for one example."""
-        return [c.SEQ_LENGTHS, c.POSITION_IDS, c.LOSS_WEIGHTS]
-
-    def check_trainer(self, trainer: object) -> None:
-        """Padded batches suit any trainer."""
-
-    def items_of(self, batch: Row) -> Row:
-        """The loss is a mean over tokens."""
-        return batch
-
-    def weigh_by_items(self, batch: Row) -> None:
-        """Tokens are what the weights are for already."""
+    def _hooks(self) -> TrainerHooks:
+        """Without its boundaries, a pack would pass for one example."""
+        return TrainerHooks([c.SEQ_LENGTHS, c.POSITION_IDS, c.LOSS_WEIGHTS])
 
     def __call__(self, rows: Sequence[Row] | Row) -> dict[str, torch.Tensor]:
         given = [rows] if isinstance(rows, Mapping) else rows

@@ -43,3 +43,5 @@ class Options:
     skip_padding: bool = False
     #: Whether the trainer's loss is the sum of TRL's log-probabilities, so that loss weights can scale those.
     sums_log_probs: bool = False
+    #: Whether padded batches may share too. A collator, which prepares a model unasked, leaves them as they are.
+    shares_padded: bool = False

@@ -15,6 +15,7 @@ from hf_packing.training.collators.rows import Batch
 from hf_packing.training.isolation.attention import PackedCall, declined, is_declined, running, running_call
 from hf_packing.training.isolation.behaviour import Behaviour, Method, Options
 from hf_packing.training.isolation.forwards import Forward
+from hf_packing.training.isolation.heads import is_classifier
 from hf_packing.training.isolation.kernels import FLASH_ARGUMENTS
 from hf_packing.training.isolation.layout import CALLS, Layout, PaddedGroups, has_restarts, segments_of
 from hf_packing.training.isolation.mixers import CALL, mixers_in
@@ -41,12 +42,13 @@ class PackedCalls:
         self.is_backbone = depth == len(path) - 1
         module = path[depth]
         has_head = module.get_output_embeddings() is not None or (depth == 0 and module.base_model is not module)
+        self.is_classifier = is_classifier(path[0])
         self.is_head = has_head and not self.is_backbone
 
     def wants(self, inputs: Batch) -> bool:
         if running_call() is not None:
             return True
-        return not is_declined() and (inputs.get(c.POSITION_IDS) is not None or self._may_be_compressed(inputs))
+        return inputs.get(c.POSITION_IDS) is not None or self._may_be_compressed(inputs)
 
     def __call__(self, module: PreTrainedModel, forward: Forward, inputs: Batch) -> Any:
         call = self._outer_call() or self._call_on_packs(module, inputs) or self._call_on_padded(inputs)
@@ -136,15 +138,17 @@ class PackedCalls:
         # A tree's length changes with each batch, and those who compile have often padded to avoid that.
         if torch.compiler.is_compiling() and (not is_asked_for or compiling_one_graph()):
             return False
-        return self._method() == Method.LAYERS and takes_a_tree(inputs)
+        return self._method() == Method.LAYERS and getattr(self.config, "is_causal", True) and takes_a_tree(inputs)
 
     def _may_be_compressed(self, inputs: Batch) -> bool:
         """Whether an ordinary batch may be run as a tree. Nothing is changed for ``generate``."""
         is_generating = isinstance(inputs.get("logits_to_keep"), int) and inputs["logits_to_keep"] == 1
-        if is_generating or not _is_plain(inputs) or not self._may_share(inputs):
+        if is_generating or is_declined() or not _is_plain(inputs) or not self._may_share(inputs):
             return False
         if self.options.skip_padding:
             return not inputs.get("use_cache")
+        if not self.options.shares_padded:
+            return False
         is_training = inputs.get(c.LABELS) is not None or (self.backbone.training and torch.is_grad_enabled())
         use_cache = inputs.get("use_cache")
         if use_cache is None:
@@ -156,7 +160,7 @@ class PackedCalls:
     def _tree_of_padded(self, inputs: Batch) -> PackedCall | None:
         ids, mask, positions = (inputs.get(name) for name in (c.INPUT_IDS, c.ATTENTION_MASK, c.POSITION_IDS))
         real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask != 0
-        if not is_padding_only(real, inputs.get(c.LABELS)):
+        if not self._padding_is_unread(ids, real, inputs.get(c.LABELS)):
             return None
         if positions is None:
             if not self.behaviour.counts_left_padding and not real[:, 0].all():
@@ -166,6 +170,17 @@ class PackedCalls:
         call = PackedCall(self.config, positions.expand(real.shape), real.long() - 1, self._needs_whole_mask(inputs))
         call.tree = tree_for(call, ids, self.backbone, self.options, is_padded=True, always=self.has_mixers)
         return None if call.tree is None else call
+
+    def _padding_is_unread(self, ids: torch.Tensor, real: torch.Tensor, labels: torch.Tensor | None) -> bool:
+        if self.is_classifier:  # its head takes the last token that is not the config's padding token
+            pad_id = getattr(self.config, "pad_token_id", None)
+            return bool(real.all() or (pad_id is not None and (ids[~real] == pad_id).all())) and is_padding_only(
+                real, None
+            )
+        # A loss that is not shown here often predicts a row's first token from the padding on its left.
+        if labels is None and not real[:, 0].all() and self.options.share_prefixes is not True:
+            return False
+        return is_padding_only(real, labels)
 
     def _call_on_padded(self, inputs: Batch) -> PackedCall | None:
         """None if the batch is run as it is."""
@@ -187,6 +202,16 @@ class PackedCalls:
         with_mask = self._method() == Method.PADDED and not self.behaviour.causal
         outputs = call_in_groups(forward, inputs, groups, with_mask)
         return outputs.to_tuple() if as_tuple else outputs
+
+
+class PlainIds:
+    """In front of the token embeddings."""
+
+    def wants(self, inputs: Batch) -> bool:
+        return any(isinstance(value, PackedIds) for value in inputs.values())
+
+    def __call__(self, module: torch.nn.Module, forward: Forward, inputs: Batch) -> Any:
+        return forward(**{name: plain(ids) if isinstance(ids, PackedIds) else ids for name, ids in inputs.items()})
 
 
 _MASK_BUILDERS = AttentionMaskInterface()

@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 
 from hf_packing.core import columns as c
 from hf_packing.training.isolation.behaviour import Behaviour, Method, Options
-from hf_packing.training.isolation.calls import PackedCalls
+from hf_packing.training.isolation.calls import PackedCalls, PlainIds
 from hf_packing.training.isolation.forwards import Intercepted, Interceptor, intercept, release
 from hf_packing.training.isolation.heads import is_classifier, shifts_labels
 from hf_packing.training.isolation.losses import HeadLoss, TrainedStates
@@ -50,11 +50,14 @@ def install(model: PreTrainedModel, behaviour: Behaviour, options: Options | Non
         loss = HeadLoss(shifts, skips, installation.options)
         for depth, module in enumerate(path):
             calls = PackedCalls(behaviour, installation.options, path, depth)
-            if depth == 0:
-                function = intercept(module, [*per_example, loss, calls], (c.LOSS_WEIGHTS,))
+            if depth == 0:  # `calls` must see the labels before `loss` exchanges them
+                function = intercept(module, [*per_example, calls, loss], (c.LOSS_WEIGHTS,))
             else:
                 function = intercept(module, [TrainedStates(), calls])
             installation.forwards.append((module, function))
+        if behaviour.unprepared == "mask":  # version 1 gave these plain ids, which a program may embed by itself
+            embeddings = model.get_input_embeddings()
+            installation.forwards.append((embeddings, intercept(embeddings, [PlainIds()])))
         if behaviour.method == Method.LAYERS:
             installation.forwards += [(mixer, intercept(mixer, [Mixer()])) for mixer in mixers_in(path[-1])]
     for name in installation.attributes:

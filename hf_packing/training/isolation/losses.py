@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from hf_packing.compat.transformers import has_own_loss_function
 from hf_packing.core import columns as c
 from hf_packing.core.errors import SetupError
 from hf_packing.training.collators.rows import Batch
@@ -63,7 +64,10 @@ class HeadLoss:
         is_fused = bool(inputs.get(_FUSED))
         if is_fused and weights is not None and not self.options.sums_log_probs:
             raise SetupError(_PAST_THE_WEIGHTS)
-        places = self._trained_places(inputs) if is_loss_only or is_fused else None
+        has_own_loss = has_own_loss_function(module) and not is_fused
+        if has_own_loss and weights is not None:
+            raise SetupError("loss_weights scale the cross-entropy, and would bypass this model's own loss_function")
+        places = self._trained_places(inputs) if (is_loss_only or is_fused) and not has_own_loss else None
         if places is None:
             return self._weighted(forward, inputs, weights)
 

@@ -7,27 +7,23 @@ from hf_packing.core import columns as c
 from hf_packing.training.collators.rows import Batch
 from hf_packing.training.isolation.attention import PackedCall
 from hf_packing.training.isolation.behaviour import Options
+from hf_packing.training.isolation.kernels import FLASH_ARGUMENTS
 from hf_packing.training.isolation.tree import PrefixTree
 
 #: A tree is used if it leaves out this share of the tokens. Below it, gathering costs what is saved.
 _WORTH = 0.05
-#: Tensors that a call may have. Any other, such as pixels or token types, may tell equal ids apart.
-_KNOWN = (
-    c.INPUT_IDS,
-    c.POSITION_IDS,
-    c.ATTENTION_MASK,
-    c.LABELS,
-    "shift_labels",
-    "num_items_in_batch",
-    "is_real_token",
-)
-_KNOWN_PREFIXES = ("cu_seq_lens_", "max_length_")
+#: The arguments that a call may have. Any other, such as pixels or ``is_causal``, may tell equal ids apart.
+_KNOWN = {c.INPUT_IDS, c.POSITION_IDS, c.ATTENTION_MASK, "is_real_token", *FLASH_ARGUMENTS}
+_KNOWN |= {c.LABELS, "shift_labels", c.LOSS_WEIGHTS, "tokens_per_example", "num_items_in_batch", "loss_only"}
+_KNOWN |= {"use_cache", "return_dict", "logits_to_keep", "output_hidden_states", "output_router_logits"}
+_KNOWN |= {"fused_lm_head", "router_aux_loss_coef", "support_ids", "score_ids"}  # TRL's
 
 
 def takes_a_tree(inputs: Batch) -> bool:
-    tensors = [name for name, value in inputs.items() if torch.is_tensor(value)]
-    is_known = all(name in _KNOWN or name.startswith(_KNOWN_PREFIXES) for name in tensors)
-    return is_known and c.INPUT_IDS in tensors and not inputs.get("output_attentions")
+    given = {name for name, value in inputs.items() if value is not None}
+    if not inputs.get("output_attentions"):
+        given.discard("output_attentions")
+    return c.INPUT_IDS in given and given <= _KNOWN
 
 
 def is_padding_only(real: torch.Tensor, labels: torch.Tensor | None) -> bool:

@@ -1,16 +1,19 @@
 """Preparing a trainer's models. Its own batches and its own loss stay as they are."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel, Trainer
 
-from hf_packing.compat.trainer import Collator
+from hf_packing.compat.trainer import hooks_of
 from hf_packing.core import columns as c
 from hf_packing.core.errors import SetupError
 from hf_packing.training.collators.rows import Batch
+from hf_packing.training.isolation.attention import declined
 from hf_packing.training.isolation.losses import LOSS_ONLY
+from hf_packing.training.isolation.sharing import is_padding_only
 
 
 def models_of(trainer: Trainer) -> list[torch.nn.Module]:
@@ -22,7 +25,7 @@ def models_of(trainer: Trainer) -> list[torch.nn.Module]:
 
 def refuse_lost_weights(trainer: Trainer) -> None:
     names = getattr(trainer.train_dataset, "column_names", None) or ()
-    if c.LOSS_WEIGHTS in names and not isinstance(trainer.data_collator, Collator):
+    if c.LOSS_WEIGHTS in names and hooks_of(trainer) is None:
         raise SetupError(
             f"{type(trainer.data_collator).__name__} would lose the dataset's loss_weights: "
             "pass data_collator=hp.PackedCollator(model), or remove the column"
@@ -48,4 +51,8 @@ def _compute_loss(
     is_known = isinstance(trainer.model, PreTrainedModel) or hasattr(trainer.model, "peft_config")
     if is_known and not return_outputs and not has_own_loss:
         inputs = {**inputs, LOSS_ONLY: True}
-    return Trainer.compute_loss(trainer, model, inputs, return_outputs, **options)
+    # For a loss of its own, the trainer takes the labels away before the model can see what they train.
+    mask = inputs.get(c.ATTENTION_MASK) if has_own_loss else None
+    reads_padding = getattr(mask, "ndim", 0) == 2 and not is_padding_only(mask != 0, inputs.get(c.LABELS))
+    with declined() if reads_padding else nullcontext():
+        return Trainer.compute_loss(trainer, model, inputs, return_outputs, **options)

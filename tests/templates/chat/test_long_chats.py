@@ -83,3 +83,16 @@ def test_a_step_that_is_too_long_by_itself(smol):
     assert "A4" in trained and "A5" not in trained and 200 < lost < 250
     template = hp.ChatTemplate(smol, chat_template=TEMPLATE, max_length=150, overflow="keep_last_turns")
     assert template(row)["drop_reason"] == "too_long"
+
+
+@pytest.mark.parametrize("overflow", ["keep_last_turns", "split_turns"])
+def test_a_last_question_does_not_cost_the_answer_before_it(smol, overflow):
+    row = agent_run(0)
+    row["messages"].append({"role": "user", "content": "more " * 200})
+    pieces, lost = encoded(smol, row, max_length=150, overflow=overflow)
+    assert marks(smol, pieces[-1]["labels"])[-1] == "A5" and lost > 200
+
+
+def test_where_everything_is_trained_so_is_the_opening(smol):
+    (kept,), _ = encoded(smol, agent_run(0), max_length=150, overflow="keep_last_turns", train_on="all")
+    assert kept["labels"] == kept["input_ids"]

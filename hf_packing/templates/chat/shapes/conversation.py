@@ -22,8 +22,8 @@ def read_conversation(reading: Reading, context: Context) -> Conversation:
     """Raises ``RowError`` if the row cannot be read. A column that is not used is listed, or fails the row."""
     row = reading.row
     shape = _shape_of(row)
-    if len(shape.needed) == 2 and is_messages_as_text(row[shape.needed[0]]):
-        row.update({name: from_json(row[name], name) for name in shape.needed if is_messages_as_text(row[name])})
+    if len(shape.needed) == 2 and _is_messages_as_text(row[shape.needed[0]]):
+        row.update({name: from_json(row[name], name) for name in shape.needed if _is_messages_as_text(row[name])})
     used = set(shape.needed)
     if len(shape.needed) == 1:
         messages, first_answer = _read_chat(reading, shape, used)
@@ -54,7 +54,7 @@ def _shape_of(row: InputRow) -> Shape:
     return max(shapes, key=lambda shape: sum(row[name] is not None for name in shape.needed) / len(shape.needed))
 
 
-def is_messages_as_text(value: object) -> bool:
+def _is_messages_as_text(value: object) -> bool:
     """As a CSV cell holds them."""
     if not isinstance(value, str) or not value.startswith("[{"):
         return False
