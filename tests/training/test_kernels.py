@@ -69,3 +69,38 @@ def test_a_kernel_that_is_wrong_is_not_used(use_kernel):
     use_kernel(lambda **options: reference(**options | {"window_size": (-1, -1)}))
     with pytest.warns(UserWarning, match="not usable here"):
         assert_right("llama")
+
+
+def test_flash_attention_on_a_tree_of_prefixes(monkeypatch):
+    """transformers' own path runs. Like FlashAttention 2, the stand-in takes the queries for the last of the keys."""
+    from transformers import modeling_flash_attention_utils as flash
+
+    def one(q, k, v, causal):
+        mask = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool).tril(k.shape[1] - q.shape[1])
+        assert causal
+        states = (tensor.transpose(1, 2) for tensor in (q, k, v))
+        return torch.nn.functional.scaled_dot_product_attention(*states, mask).transpose(1, 2)
+
+    def many(q, k, v, cu_seqlens_q, cu_seqlens_k, causal):
+        return torch.cat([one(q[None, a:b], k[None, a:b], v[None, a:b], causal)[0] for a, b in pairwise(cu_seqlens_k)])
+
+    model, opening = tiny("llama"), list(range(10, 20))
+    rows = [{"input_ids": ids, "labels": ids} for ids in ([*opening, 5, 6], [*opening, 7, 8], [10, 11, 30, 31, 32])]
+    expected = one_by_one(model, rows, shifted=True)[1:]
+    model.config._attn_implementation = "flash_attention_2"
+    functions = (one, many, None, None, None), (lambda is_causal, **_: {"causal": is_causal}, None)
+    monkeypatch.setattr(flash, "lazy_import_flash_attention", lambda _: functions)
+    monkeypatch.setattr("transformers.integrations.flash_attention.get_target_dtype", lambda *_: None)
+    embedded = []
+    model.get_input_embeddings().register_forward_hook(lambda module, ids, states: embedded.append(states.shape[1]))
+    torch.testing.assert_close(packed_step(model, hp.PackedCollator(model)(rows)), expected, atol=1e-4, rtol=1e-4)
+    assert embedded == [17]
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention():
+    """Forward only and not compiled, which is what a CPU offers quickly."""
+    model, rows = tiny("mistral", "flex_attention"), examples()
+    expected = one_by_one(tiny("mistral"), rows, shifted=True)[1]
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        assert model(**hp.PackedCollator(model)(list(rows.pack(40)))).loss.item() == pytest.approx(expected, abs=1e-4)

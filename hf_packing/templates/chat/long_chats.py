@@ -8,7 +8,8 @@ from itertools import pairwise, takewhile
 from hf_packing.core import columns as c
 from hf_packing.planning.prefixes import common_length
 from hf_packing.templates.chat.messages import Message
-from hf_packing.templates.encoding import Example
+from hf_packing.templates.encoding import Encoding, Example
+from hf_packing.templates.limits import too_long
 
 
 class LongChat:
@@ -93,3 +94,12 @@ class LongChat:
 
     def _fits(self, first: int, stop: int) -> bool:
         return len(self._piece(first, stop)) <= self.limit
+
+
+def shortened(chats: list[LongChat], splits: bool, has_markers: bool) -> Encoding:
+    """The examples of one row. Raises ``RowError`` if nothing of it fits."""
+    results = [chat.split() if splits else chat.keep_last() for chat in chats]
+    examples = [example for kept, _ in results for example in kept]
+    if not examples:
+        raise too_long(max(len(chat.whole) for chat in chats), "max_length", chats[0].limit, "drop")
+    return Encoding(examples, sum(lost for _, lost in results), has_markers)

@@ -13,7 +13,7 @@ from hf_packing.core import columns as c
 from hf_packing.core.errors import RowError, SetupError, check_choice
 from hf_packing.core.types import JsonObject, TokenizerLike
 from hf_packing.templates.chat.labeller import Labeller
-from hf_packing.templates.chat.long_chats import LongChat
+from hf_packing.templates.chat.long_chats import LongChat, shortened
 from hf_packing.templates.chat.messages import UNTRAINED, Conversation, Message
 from hf_packing.templates.chat.presence import Omissions
 from hf_packing.templates.chat.renderer import Renderer
@@ -26,7 +26,6 @@ from hf_packing.templates.chat.spans import labelled_spans
 from hf_packing.templates.encoding import Encoding, Example, attempt
 from hf_packing.templates.guards import ANSWER_GUARDS, NAMED_ANSWER_GUARDS, Guard
 from hf_packing.templates.inputs import rows_from_dicts
-from hf_packing.templates.limits import too_long
 from hf_packing.templates.rendered import RenderedTemplate, Rendering
 from hf_packing.templates.rows import InputRow, Row, Storage
 from hf_packing.templates.tokenizing.engine import Text, Tokens
@@ -222,9 +221,8 @@ class ChatTemplate(RenderedTemplate):
 
     def _fit(self, row: InputRow, encoding: Encoding) -> Encoding:
         limit = self.max_length
-        if self.overflow not in ("keep_last_turns", "split_turns") or limit is None:
-            return super()._fit(row, encoding)
-        if all(len(example) <= limit for example in encoding.examples):
+        renders_again = self.overflow in ("keep_last_turns", "split_turns")
+        if limit is None or not renders_again or max(map(len, encoding.examples)) <= limit:
             return super()._fit(row, encoding)
         # What the row has to report was counted when it was rendered whole.
         scratch = InputRow(row, row.reader, row.storage)
@@ -237,16 +235,11 @@ class ChatTemplate(RenderedTemplate):
             tokens = None if rendering.text.literal else self._engine.encode([rendering.text])[0]
             return self._encoding([rendering], [tokens]).examples[0]
 
-        fitted = Encoding(has_markers=encoding.has_markers)
-        for whole, (stop, own) in zip(encoding.examples, self._stops(chat, trained), strict=True):
-            long_chat = LongChat(chat.messages[:stop], own, whole, partial(encode, own), limit)
-            splits = self.overflow == "split_turns" and not self.per_turn
-            examples, lost = long_chat.split() if splits else long_chat.keep_last()
-            fitted.examples += examples
-            fitted.truncated_tokens += lost
-        if not fitted.examples:
-            raise too_long(max(map(len, encoding.examples)), "max_length", limit, self.overflow)
-        return fitted
+        chats = [
+            LongChat(chat.messages[:stop], own, whole, partial(encode, own), limit)
+            for whole, (stop, own) in zip(encoding.examples, self._stops(chat, trained), strict=True)
+        ]
+        return shortened(chats, self.overflow == "split_turns" and not self.per_turn, encoding.has_markers)
 
     def _trained_messages(self, chat: Conversation) -> list[int]:
         indices: Sequence[int] = range(len(chat.messages))

@@ -93,8 +93,7 @@ def _make_mask(build: Callable[..., Any], call: PackedCall, implementation: str,
     if request["kv_length"] != width or request["q_length"] != width:
         raise IsolationError("the model attends to more than the tokens of the pack, as with a cache or a prompt")
     if call.tree is not None:
-        mask = TreeMask(build, request, call.tree, implementation)
-        return mask.whole() if call.whole else mask
+        return TreeMask(build, request, call.tree, implementation)
     if call.whole:
         return whole_mask(build, request, call.segments)
     return PackMask(build, request, call.segments, call.layout, implementation)

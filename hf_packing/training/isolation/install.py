@@ -15,6 +15,7 @@ from hf_packing.training.isolation.mixers import Mixer, mixers_in
 from hf_packing.training.isolation.parts import path_to_backbone
 from hf_packing.training.isolation.per_example import PerExampleHead
 from hf_packing.training.isolation.seq2seq import PackedPairs
+from hf_packing.training.isolation.triage import Triage
 
 _ATTRIBUTE = "hf_packing_installation"
 
@@ -48,9 +49,10 @@ def install(model: PreTrainedModel, behaviour: Behaviour, options: Options | Non
         shifts = shifts_labels(model, behaviour.causal)
         skips = behaviour.skips_untrained and shifts and model.get_output_embeddings() is not None
         loss = HeadLoss(shifts, skips, installation.options)
-        for depth, module in enumerate(path):
-            calls = PackedCalls(behaviour, installation.options, path, depth)
-            if depth == 0:  # `calls` must see the labels before `loss` exchanges them
+        triage = Triage(behaviour, installation.options, path)
+        for module in path:
+            calls = PackedCalls(triage, module, is_outermost=module is model)
+            if module is model:  # `calls` must see the labels before `loss` exchanges them
                 function = intercept(module, [*per_example, calls, loss], (c.LOSS_WEIGHTS,))
             else:
                 function = intercept(module, [TrainedStates(), calls])

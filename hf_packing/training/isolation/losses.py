@@ -87,10 +87,9 @@ class HeadLoss:
 
     def _trained_places(self, inputs: Batch) -> torch.Tensor | None:
         """Those from which a label is predicted. None if the head is to run everywhere."""
-        is_usual = (
-            all(inputs.get(name) is None for name in _ALIGNED_WITH_LABELS) and inputs.get("return_dict") is not False
-        )
-        if not self.skips_untrained or not is_usual or torch.compiler.is_compiling():
+        has_aligned_inputs = any(inputs.get(name) is not None for name in _ALIGNED_WITH_LABELS)
+        wants_a_tuple = inputs.get("return_dict") is False
+        if not self.skips_untrained or has_aligned_inputs or wants_a_tuple or torch.compiler.is_compiling():
             return None
         is_trained = torch.nn.functional.pad(inputs[c.LABELS][:, 1:] != c.IGNORE, (0, 1))
         places = plain(is_trained).flatten().nonzero()[:, 0]
@@ -130,10 +129,8 @@ class TrainedStates:
             raise SetupError(_PAST_THE_WEIGHTS)
         places, _wanted.places = _wanted.places, None
         outputs = forward(**inputs)
-        states = outputs.last_hidden_state
-        outputs["last_hidden_state"] = states.flatten(0, 1).index_select(0, torch.as_tensor(places).to(states.device))[
-            None
-        ]
+        states = outputs.last_hidden_state.flatten(0, 1)
+        outputs["last_hidden_state"] = states.index_select(0, torch.as_tensor(places, device=states.device))[None]
         return outputs
 
 

@@ -16,13 +16,12 @@ _WORTH = 0.05
 _KNOWN = {c.INPUT_IDS, c.POSITION_IDS, c.ATTENTION_MASK, "is_real_token", *FLASH_ARGUMENTS}
 _KNOWN |= {c.LABELS, "shift_labels", c.LOSS_WEIGHTS, "tokens_per_example", "num_items_in_batch", "loss_only"}
 _KNOWN |= {"use_cache", "return_dict", "logits_to_keep", "output_hidden_states", "output_router_logits"}
+_KNOWN |= {"output_attentions"}  # if true, it needs whole rows, which rules a tree out
 _KNOWN |= {"fused_lm_head", "router_aux_loss_coef", "support_ids", "score_ids"}  # TRL's
 
 
 def takes_a_tree(inputs: Batch) -> bool:
     given = {name for name, value in inputs.items() if value is not None}
-    if not inputs.get("output_attentions"):
-        given.discard("output_attentions")
     return c.INPUT_IDS in given and given <= _KNOWN
 
 
