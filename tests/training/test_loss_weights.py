@@ -147,3 +147,9 @@ def test_a_loop_of_ones_own_counts_examples():
     for pack in rows.pack(24):
         model(**collate([pack]), num_items_in_batch=len(rows)).loss.backward()
     torch.testing.assert_close(gradients(model), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_classifier_refuses_weights_for_tokens():
+    collate = hp.PackedCollator(tiny("bert", head="SequenceClassification"))
+    with pytest.raises(hp.DataError, match="one loss for each example"):
+        collate([{"input_ids": [5, 6], "label": 1, "loss_weights": [1, 0.5]}])

@@ -124,7 +124,9 @@ class PackedCollator:
 
     def _one_row_each(self, rows: Sequence[Row]) -> Batch:
         """For a classifier. A prepared model skips the padding."""
-        packs = self._packs_in([{**row, c.LABELS: None, c.LOSS_WEIGHTS: None} for row in rows])
+        if any(row.get(c.LOSS_WEIGHTS) is not None for row in rows):
+            raise DataError("loss_weights are for tokens, and a classifier has one loss for each example: remove them")
+        packs = self._packs_in([{**row, c.LABELS: None} for row in rows])
         singles = [[example] for pack in packs for example in pack]
         width = self._width(singles, c.INPUT_IDS)
         names = [name for name in singles[0][0] if name != c.LABELS]
