@@ -26,8 +26,10 @@ from hf_packing.training.samplers import BucketSampler, PackSampler
 from hf_packing.transforms.bucket import bucket
 from hf_packing.transforms.encode import encode
 from hf_packing.transforms.methods import add_methods as _add_methods
+from hf_packing.transforms.mix import mix
 from hf_packing.transforms.pack import pack
 from hf_packing.transforms.resize import resize_batch
+from hf_packing.transforms.shuffle import shuffle
 from hf_packing.transforms.unpack import unpack
 
 if TYPE_CHECKING:
@@ -77,12 +79,14 @@ __all__ = [
     "load_packed",
     "load_parallel",
     "load_rows",
+    "mix",
     "pack",
     "pack_on_ray",
     "plan_packs",
     "push_to_hub",
     "report",
     "resize_batch",
+    "shuffle",
     "unpack",
 ]
 

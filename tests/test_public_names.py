@@ -48,4 +48,6 @@ def test_nothing_is_exported_by_accident():
         "unprepare",
         "PreferenceTemplate",
         "example_logprobs",
+        "shuffle",
+        "mix",
     }

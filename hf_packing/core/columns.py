@@ -22,6 +22,11 @@ BOUNDARIES = (ATTENTION_MASK, POSITION_IDS, SEQ_LENGTHS, TARGET_SEQ_LENGTHS, BUN
 #: A raw column of such a name would be taken for a part of the encoding.
 READ_BY_NAME = frozenset((*ALWAYS_PER_TOKEN, *BOUNDARIES))
 
+#: The name of the source from which ``mix`` took the row.
+MIXED_FROM = "mixed_from"
+#: Packs keep these for each example without being asked. The number is how deep the lists of one example's value nest.
+KEPT_BY_NAME = {MIXED_FROM: 0}
+
 IS_FILLER = "is_filler"
 BUCKET_LENGTH = "bucket_length"
 BUCKET_TARGET_LENGTH = "bucket_target_length"

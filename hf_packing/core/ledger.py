@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,6 +41,8 @@ class Ledger:
     ignored: list[str] = field(default_factory=list)
     stripped_reasoning: int = 0
     added_stop_tokens: int = 0
+    #: For each source of a mixture, its tokens in the rows that were read and in those that were kept.
+    mixed_tokens: dict[str, list[int]] = field(default_factory=dict)
     #: The figures of the rows that were written, as ``tables/measure.py`` names them.
     totals: Counter[str] = field(default_factory=Counter)
     #: How many of their examples have each length, and the tokens in the longest row.
@@ -66,12 +68,30 @@ class Ledger:
         self.lengths.update(other.lengths)
         self.longest_row = max(self.longest_row, other.longest_row)
         self.add_stamps(other.stamps)
+        self.add_shares(*({name: both[side] for name, both in other.mixed_tokens.items()} for side in (0, 1)))
         self.add_ignored(other.ignored)
         for reason, count in other.dropped.items():
             self._count(reason, count, other.dropped_rows[reason])
 
     def add_stamps(self, stamps: Sequence[str]) -> None:
         self.stamps = sorted({*self.stamps, *stamps})[:_MAX_REASONS]
+
+    def add_shares(self, read: Mapping[str, int], kept: Mapping[str, int]) -> None:
+        for name, tokens in read.items():
+            before = self.mixed_tokens.get(name, [0, 0])
+            self.mixed_tokens[name] = [before[0] + tokens, before[1] + kept.get(name, 0)]
+
+    def skew(self) -> str:
+        """A sentence on how the losses have changed a mixture's shares, or nothing if they have not."""
+        read, kept = (max(1, sum(both[side] for both in self.mixed_tokens.values())) for side in (0, 1))
+        shares = {name: (f"{old / read:.1%}", f"{new / kept:.1%}") for name, (old, new) in self.mixed_tokens.items()}
+        changes = [f"{printable(name)} from {old} to {new}" for name, (old, new) in shares.items() if old != new]
+        if not changes:
+            return ""
+        return (
+            f"That changes the mixture's shares of tokens: {', '.join(changes)}. To keep the shares, give the "
+            "templates the max_length, so that long rows are dealt with before hp.mix. "
+        )
 
     def add_ignored(self, names: Iterable[str]) -> None:
         self.ignored = sorted({*self.ignored, *(name[:_MAX_NAME] for name in names)})[:_MAX_REASONS]
@@ -100,6 +120,8 @@ class Ledger:
         return " ".join(hints)
 
     def nothing_left(self) -> DataError:
+        if not self.dropped:
+            return DataError(f"the {self.truncated_tokens:,} tokens do not fill one pack: leave out drop_last")
         is_unencoded = set(self.dropped) == {columns.EMPTY}
         hint = "Encode the rows first, with .map(template)." if is_unencoded else self.hints()
         return DataError(f"all {self.rows:,} rows were dropped ({self.reasons()}). {hint}")
@@ -110,10 +132,10 @@ class Ledger:
         if self.dropped:
             losses.append(f"dropped {sum(self.dropped.values()):,} of {self.rows:,} rows ({self.reasons()})")
         if self.truncated_tokens:
-            losses.append(f"cut {self.truncated_tokens:,} tokens from long rows")
+            losses.append(f"cut {self.truncated_tokens:,} tokens from long rows or a short last pack")
         if losses:
             hints = self.hints() or 'To keep them, raise the limit or pass overflow="split".'
             when = " so far" if so_far else ""
-            message = f"hf_packing {' and '.join(losses)}{when}. {hints} hp.report gives the details."
+            message = f"hf_packing {' and '.join(losses)}{when}. {hints} {self.skew()}hp.report gives the details."
             warnings.warn(message, DataLossWarning, stacklevel=2)
         return bool(losses)

@@ -102,7 +102,9 @@ class Schema:
     def columns_read(self) -> list[str]:
         """Every column that is read, where the data has it."""
         used = [name for name, column in self.columns.items() if column.role != Role.IGNORED]
-        return list(dict.fromkeys([*used, c.LABELS, *c.LOSS_MASKS, c.LOSS_WEIGHTS, *c.BOUNDARIES, *c.NOTES]))
+        return list(
+            dict.fromkeys([*used, c.LABELS, *c.LOSS_MASKS, c.LOSS_WEIGHTS, *c.BOUNDARIES, *c.NOTES, c.MIXED_FROM])
+        )
 
 
 def merged(declarations: Iterable[Schema]) -> Schema:

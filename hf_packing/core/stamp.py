@@ -24,6 +24,11 @@ class Stamp(NamedTuple):
     def __str__(self) -> str:
         return " ".join(self)
 
+    @property
+    def identity(self) -> dict[str, str]:
+        """What must be equal for a stream to resume. The tokenizer's name need not be."""
+        return {"template": f"{self.template} {self.template_hash}", "tokenizer": self.tokenizer_hash}
+
     @classmethod
     def parse(cls, text: str) -> "Stamp":
         fields = text.split(" ", len(cls._fields) - 1)

@@ -19,13 +19,9 @@ def dispatch(
     options: dict[str, Any],
 ) -> Any:
     """``options`` are ``map``'s caching options. A stream has no cache, and ignores them."""
-    known = [field.name for field in fields(Caching)]
-    unknown = options.keys() - {*known, "cache_file_names"}
-    if unknown:
-        raise TypeError(f"unexpected keyword arguments {sorted(unknown)}; the caching options are {known}")
-    caching = Caching(**{name: options[name] for name in known if name in options})
+    caching = caching_from(options)
     if isinstance(dataset, Dataset):
-        return on_dataset(_without_transform(dataset), caching)
+        return on_dataset(without_transform(dataset), caching)
     if isinstance(dataset, IterableDataset):
         return on_stream(dataset)
     if not isinstance(dataset, DatasetDict | IterableDatasetDict):
@@ -42,7 +38,15 @@ def dispatch(
     return results
 
 
-def _without_transform(dataset: Dataset) -> Dataset:
+def caching_from(options: dict[str, Any]) -> Caching:
+    known = [field.name for field in fields(Caching)]
+    unknown = options.keys() - {*known, "cache_file_names"}
+    if unknown:
+        raise TypeError(f"unexpected keyword arguments {sorted(unknown)}; the caching options are {known}")
+    return Caching(**{name: options[name] for name in known if name in options})
+
+
+def without_transform(dataset: Dataset) -> Dataset:
     """``with_transform`` changes rows as they are read. Like ``map``, work on what it gives."""
     if dataset.format["type"] != "custom":
         return dataset

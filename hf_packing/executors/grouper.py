@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from datasets import Features, List
 
+from hf_packing.core.columns import KEPT_BY_NAME
 from hf_packing.core.ledger import Ledger
 from hf_packing.core.ragged import Flags, Ints
 from hf_packing.core.schema import Role, Schema
@@ -32,6 +33,8 @@ class Grouper(ABC):
     counts_positions = False
     #: Whether the rows that come out are measured by their distinct tokens too.
     shares_prefixes = False
+    #: The most tokens and the most examples in a group, where a window must hold a few full ones to plan well.
+    largest_group = (0, 0)
 
     def __init__(self, schema: Schema, source_features: Features) -> None:
         self.schema = schema
@@ -80,7 +83,10 @@ class Grouper(ABC):
     def features(self) -> Features:
         """Of the rows that come out."""
         empty = self.build(Source([]), self.plan(self.no_examples, 0, Record({})))
-        kept = {name: List(feature) for name, feature in self.kept_features.items()}
+        kept = {}
+        for name, feature in self.kept_features.items():
+            has_items = self.kept_features.arrow_schema.field(name).type != self.schema.columns[name].type
+            kept[name] = List(feature.feature if has_items and name in KEPT_BY_NAME else feature)
         plain = Features.from_arrow_schema(empty.drop_columns(list(kept)).schema)
         return Features({name: kept.get(name) or plain[name] for name in empty.column_names})
 

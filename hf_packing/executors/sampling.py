@@ -6,10 +6,12 @@ from typing import NamedTuple
 import pyarrow as pa
 from datasets import Dataset, Features, IterableDataset
 
-from hf_packing.compat.datasets import row_selection, source_of
+from hf_packing.compat.datasets import row_selection
+from hf_packing.compat.nodes import source_of
 from hf_packing.core import columns as c
 from hf_packing.core.errors import DataError
-from hf_packing.executors.stream.reader import Reader, as_batch, features_of
+from hf_packing.executors.stream.convert import as_batch, features_of
+from hf_packing.executors.stream.reader import Reader
 from hf_packing.stored.description import schema_in
 from hf_packing.tables.lists import Lists, is_list, no_rows, one_batch
 from hf_packing.tables.source import Source

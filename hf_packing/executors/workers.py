@@ -17,7 +17,7 @@ import pyarrow as pa
 from multiprocess.connection import Connection, wait
 
 from hf_packing.core.errors import PackingError
-from hf_packing.executors.stream.reader import Chunk
+from hf_packing.executors.stream.convert import Chunk
 from hf_packing.tables.lists import from_bytes, to_bytes
 
 Convert = Callable[[Chunk, int], pa.Table]

@@ -11,28 +11,33 @@ import pyarrow as pa
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 from datasets.utils import tqdm
 
-from hf_packing.compat.datasets import row_selection, source_of
+from hf_packing.compat.datasets import row_selection
+from hf_packing.compat.nodes import source_of
 from hf_packing.core import columns as c
 from hf_packing.core.errors import SetupError, check_optional_int
 from hf_packing.core.ledger import Ledger
 from hf_packing.core.ragged import Ints
 from hf_packing.core.schema import Role
 from hf_packing.executors.sampling import SAMPLE_ROWS, cached_sample, stream_sample
+from hf_packing.executors.stream.convert import as_batch
 from hf_packing.executors.stream.grouping import grouping_runners, progress_of
-from hf_packing.executors.stream.reader import Reader, as_batch
+from hf_packing.executors.stream.mixing import mixture_of
+from hf_packing.executors.stream.reader import Reader
 from hf_packing.planning.budget import Budget
-from hf_packing.reporting.figures import losses, report_of_batches, report_of_packs, report_so_far
+from hf_packing.reporting.figures import report_of_batches, report_of_packs, report_of_rows, report_so_far, with_sources
 from hf_packing.reporting.report import Report
-from hf_packing.stored.description import records_in
-from hf_packing.tables.build import labelled_tokens
+from hf_packing.stored.description import mixture_in, records_in
+from hf_packing.tables.build import trained_counts
 from hf_packing.tables.inference import schema_for_batches
+from hf_packing.tables.lists import has_values
 from hf_packing.tables.measure import checksum, measure
 from hf_packing.tables.scan import find_examples
+from hf_packing.tables.shares import source_totals
 from hf_packing.tables.source import Source
 from hf_packing.tables.survey import Survey
 
 _ROWS_AT_A_TIME = 1000
-_MEASURED = [c.INPUT_IDS, c.LABELS, c.IS_FILLER, c.BUCKET_LENGTH, c.BUCKET_TARGET_LENGTH, *c.BOUNDARIES]
+_MEASURED = [c.INPUT_IDS, c.LABELS, c.IS_FILLER, c.BUCKET_LENGTH, c.BUCKET_TARGET_LENGTH, *c.BOUNDARIES, c.MIXED_FROM]
 #: Gives the named columns in batches, each with the numbers of its rows.
 Scan = Callable[[list[str]], Iterable[tuple[pa.RecordBatch, Ints]]]
 
@@ -55,16 +60,20 @@ def report(dataset: Any, *, max_length: int | None = None) -> Any:
         return _of_stream(dataset)
     if not isinstance(dataset, Dataset):
         raise SetupError(f"expected a Dataset, an IterableDataset or a dict of them, got {type(dataset).__name__}")
-    names = set(dataset.column_names)
+    names, records = set(dataset.column_names), records_in(dataset.info.description)
     if c.IS_FILLER in names:
-        return report_of_batches(_measured(dataset), records_in(dataset.info.description))
-    if names & {c.SEQ_LENGTHS, c.POSITION_IDS} and c.DROP_REASON not in names:
-        records = records_in(dataset.info.description)
+        ledger = _measured(dataset)
+        account = report_of_batches(ledger, records)
+    elif names & {c.SEQ_LENGTHS, c.POSITION_IDS} and c.DROP_REASON not in names:
         shares = c.INPUT_IDS in names and any(record.options.get("share_prefixes") for record in records)
-        return report_of_packs(_measured(dataset, shares), records, max_length)
-    if c.INPUT_IDS not in names:
+        ledger = _measured(dataset, shares)
+        account = report_of_packs(ledger, records, max_length)
+    elif c.INPUT_IDS in names:
+        ledger = _read(cached_sample(dataset).survey, partial(_scan, dataset))
+        account = report_of_rows(ledger)
+    else:
         raise SetupError(f"report needs packed, bucketed or encoded rows, but the columns are {dataset.column_names}")
-    return _of_encoded(cached_sample(dataset).survey, partial(_scan, dataset))
+    return with_sources(account, ledger.totals, mixture_in(dataset.info.description))
 
 
 def rows_checksum(dataset: Dataset) -> int | None:
@@ -93,25 +102,31 @@ def _measured(dataset: Dataset, shares_prefixes: bool = False) -> Ledger:
     return ledger
 
 
-def _of_encoded(survey: Survey, scan: Scan) -> Report:
+def _read(survey: Survey, scan: Scan) -> Ledger:
+    """The ledger of encoded rows."""
     schema, ledger = schema_for_batches(survey), Ledger()
     # Other per-example columns are not read, and stay listed where a template has ignored them.
     needed = {name: col for name, col in schema.columns.items() if col.role != Role.EXAMPLE or name == c.LABELS}
     schema = replace(schema, columns=needed)
-    count = tokens = trained = 0
     for batch, numbers in scan(schema.columns_read):
         examples = find_examples(batch, numbers, schema, ledger, Budget())
-        count, tokens = count + len(examples), tokens + int(examples.lengths.sum())
-        labels = labelled_tokens(Source([batch]), schema, examples).get(c.LABELS)
-        trained += int(examples.lengths.sum() if labels is None else np.count_nonzero(labels != c.IGNORE))
-    return Report(count, tokens, trained, **losses(ledger))
+        source = Source([batch])
+        trained = trained_counts(source, schema, examples)
+        ledger.totals.update(
+            examples=len(examples), tokens=int(examples.lengths.sum()), trained_tokens=int(trained.sum())
+        )
+        if has_values(batch, c.MIXED_FROM):
+            sources = source.take(c.MIXED_FROM, pa.string(), examples.rows, examples.starts)
+            ledger.totals.update(source_totals(sources, examples.lengths, trained))
+    return ledger
 
 
 def _of_stream(stream: IterableDataset) -> Report:
     if not grouping_runners(stream):
         survey = stream_sample(stream, SAMPLE_ROWS).survey
         if c.INPUT_IDS in survey.types and c.IS_FILLER not in survey.types:
-            return _of_encoded(survey, partial(_scan_stream, stream))
+            ledger = _read(survey, partial(_scan_stream, stream))
+            return with_sources(report_of_rows(ledger), ledger.totals, mixture_of(stream))
     progress = progress_of(stream)
     if progress is None:
         raise SetupError(

@@ -1,6 +1,7 @@
 """From a ledger of written rows to a ``Report``. A record adds what was lost, while it still describes those rows."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,11 +11,14 @@ from hf_packing.core.schema import TARGET
 from hf_packing.core.stamp import declared_by
 from hf_packing.planning.bounds import lower_bound
 from hf_packing.planning.patterns import Histogram
+from hf_packing.planning.recipe import UNITS
 from hf_packing.reporting.report import PADDED_BATCH_SIZE, Report
 from hf_packing.stored.checkpoint import Progress
+from hf_packing.stored.description import MIXTURE
 from hf_packing.stored.migrations import Stored
 from hf_packing.stored.record import Record
 from hf_packing.tables.measure import COMPUTED
+from hf_packing.tables.shares import totals_by_source
 
 _CHANGED = "The rows have changed since they were made, so what was dropped then is not shown."
 _NO_RECORD = "These rows carry no record of what was dropped; hp.push_to_hub and hp.load_packed keep it."
@@ -51,6 +55,11 @@ def report_of_batches(written: Ledger, records: list[Record]) -> Report:
     return Report(**_batch_figures(written.totals, record), **(losses(record.ledger) if record else {}), notes=notes)
 
 
+def report_of_rows(read: Ledger) -> Report:
+    """Of encoded rows."""
+    return Report(read.totals["examples"], read.totals["tokens"], read.totals["trained_tokens"], **losses(read))
+
+
 def report_so_far(progress: Progress) -> Report:
     """Of a packed or bucketed stream."""
     options, totals = progress.record.options, progress.record.ledger.totals
@@ -63,12 +72,33 @@ def report_so_far(progress: Progress) -> Report:
         figures = _pack_figures(totals, options["max_length"], options.get("max_target_length"))
         if not options.get("share_prefixes"):
             figures["lower_bound"] = -(-totals["tokens"] // options["max_length"])
-    return Report(**figures, **losses(progress.record.ledger), notes=notes)
+    report = Report(**figures, **losses(progress.record.ledger), notes=notes)
+    return with_sources(report, totals, progress.record.facts.get(MIXTURE))
 
 
 def losses(ledger: Ledger) -> Stored:
     """The fields of a report that account for the input."""
-    return {name: value for name, value in ledger.of_input().items() if name != "stamps"}
+    return {name: value for name, value in ledger.of_input().items() if name not in ("stamps", "mixed_tokens")}
+
+
+def with_sources(report: Report, totals: Counter[str], mixture: Stored | None) -> Report:
+    """The rows show each source's tokens, whatever has been dropped since. ``mixture`` adds what was asked for."""
+    counts = {unit: totals_by_source(totals, unit) for unit in UNITS}
+    if not counts["tokens"]:
+        return report
+    account = mixture or {"by": "tokens", "sources": {}, "notes": []}
+    counted = counts[account["by"]]
+    sources = {
+        name: {
+            **{unit: counts[unit].get(name, 0) for unit in UNITS},
+            "share": counted.get(name, 0) / max(1, sum(counted.values())),
+            **account["sources"].get(name, {"asked_share": None, "passes": None}),
+        }
+        for name in {**account["sources"], **counted}
+    }
+    ignored = sorted({*(report.ignored or ()), *account.get("ignored", ())}) or report.ignored
+    notes = ["The shares are of trained tokens."] if account["by"] == "trained_tokens" else []
+    return replace(report, sources=sources, ignored=ignored, notes=[*report.notes, *notes, *account["notes"]])
 
 
 def _matching(written: Ledger, records: list[Record]) -> tuple[Record | None, list[str]]:

@@ -50,6 +50,9 @@ class Report:
     added_stop_tokens: int | None = None
     #: Of packs that share prefixes: how many of the stored ``tokens`` a prepared model computes. ``fill`` is by these.
     computed_tokens: int | None = None
+    #: For each source of a mixture: its ``tokens`` and ``trained_tokens`` in these rows, its ``share`` of the unit that
+    #: was mixed by, the ``asked_share``, and the ``passes`` over it, which a stream knows once the first has ended.
+    sources: dict[str, Stored] | None = None
 
     def to_dict(self) -> Stored:
         return asdict(self)
@@ -74,6 +77,8 @@ class Report:
         if self.computed_tokens and self.tokens:
             fewer = self.tokens / self.computed_tokens
             lines.append(("computed", f"{self.computed_tokens:,} tokens with prefixes shared, {fewer:.1f}x fewer"))
+        for number, (name, source) in enumerate((self.sources or {}).items()):
+            lines.append(("" if number else "sources", f"{name}: {_source(source)}"))
         lines += self._losses()
         if self.rows_with_markers:
             lines.append(("markers", f"{self.rows_with_markers:,} rows contain the template's markers; see markers="))
@@ -129,6 +134,14 @@ class Report:
         rows = (f"<tr>{cell}<b>{label}</b></td>{cell}{html.escape(text)}</td></tr>" for label, text in self.lines())
         # The classes keep a notebook from reading dollar signs as mathematics.
         return f'<table class="tex2jax_ignore mathjax_ignore">{"".join(rows)}</table>'
+
+
+def _source(source: Stored) -> str:
+    text = f"{source['tokens']:,} tokens ({source['trained_tokens']:,} trained), a share of {source['share']:.2%}"
+    if source["asked_share"] is None:
+        return text
+    passes = "in its first pass" if source["passes"] is None else f"{source['passes']:.2f} passes"
+    return f"{text} ({source['asked_share']:.2%} asked), {passes}"
 
 
 def stored_report(stored: Stored) -> Report:

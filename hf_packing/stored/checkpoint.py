@@ -23,13 +23,27 @@ def resume_stage_state(state: Stored, options: Stored, defaults: Stored) -> None
     """Bring a loaded state up to date, in place. Raises ``SetupError`` if it was saved with other options."""
     state.update(upgraded(state, "stream state"))
     saved, current = json.loads(state["options"]), json.loads(json.dumps(options))
-    if state["position"] is None:  # a DataLoader worker learns its shard only when it starts
-        saved["shards"] = current["shards"]
-    changes = changed_options(saved, current, json.loads(json.dumps(defaults)))
+    if state["position"] is None:  # nothing has been read, and a DataLoader worker learns its shard only when it starts
+        saved = current | saved | {name: current[name] for name in ("shards", "shard_orders")}
+    defaults = json.loads(json.dumps(defaults)) | {"shard_orders": current["shard_orders"]}
+    changes = changed_options(saved, current, defaults)
+    if "shards" in changes:
+        then, now = _part(saved["shards"]), _part(current["shards"])
+        raise SetupError(
+            f"this state was saved for {then} of the shards, and is now given {now}: "
+            "resume with the same number of ranks and of DataLoader workers, each from its own state"
+        )
+    if "shard_orders" in changes:
+        raise SetupError("this state was saved from a stream whose shards were shuffled with another seed")
     if changes:
         listed = ", ".join(f"{name}={value!r} (now {current[name]!r})" for name, value in changes.items())
         raise SetupError(f"this state was saved with other options: {listed}")
     state["options"] = json.dumps(saved | current)
+
+
+def _part(shards: list[int]) -> str:
+    parts = [f"part {index + 1} of {count}" for count, index in zip(shards[::2], shards[1::2], strict=True)]
+    return ", within ".join(reversed(parts)) or "all"
 
 
 @dataclass

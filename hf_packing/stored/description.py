@@ -1,4 +1,4 @@
-"""The lines of a dataset's description that carry its record and its schema.
+"""The lines of a dataset's description that carry its record, its schema and the account of a mixture.
 
 There are several of each after ``concatenate_datasets``.
 """
@@ -14,6 +14,8 @@ from hf_packing.stored.migrations import FORMAT_VERSION, Stored, upgraded
 from hf_packing.stored.record import Record
 
 _T = TypeVar("_T")
+#: The fact of a record that holds the account of a mixture.
+MIXTURE = "mixture"
 
 
 def with_record(description: str, record: Record | None) -> str:
@@ -24,6 +26,18 @@ def with_record(description: str, record: Record | None) -> str:
 def with_schema(description: str, schema: Stored | None) -> str:
     """The description with this result of ``stored_schema`` in place of any other."""
     return _with_line(description, "schema", schema)
+
+
+def with_mixture(description: str, account: Stored | None) -> str:
+    """The description with this account of a mixture in place of any other."""
+    return _with_line(description, "mixture", account)
+
+
+def mixture_in(description: str) -> Stored | None:
+    """The account of the one mixture that the rows come from. The record has it where the description was lost."""
+    accounts = _read_lines(description, "mixture", dict)
+    accounts = accounts or [record.facts[MIXTURE] for record in records_in(description) if MIXTURE in record.facts]
+    return accounts[0] if len(accounts) == 1 else None
 
 
 def records_in(description: str) -> list[Record]:

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from hf_packing.core import columns as c
-from hf_packing.core.ragged import Flags, Ints, Numbers, offsets_of
+from hf_packing.core.ragged import Flags, Ints, Numbers, group_sums, offsets_of
 from hf_packing.core.schema import INPUT, Role, Schema
 from hf_packing.tables.examples import TIED, Examples, Groups
 from hf_packing.tables.lists import Lists, list_array, to_numpy
@@ -72,6 +72,14 @@ def labelled_tokens(source: Source, schema: Schema, examples: Examples) -> dict[
     return {c.INPUT_IDS: values[c.INPUT_IDS], c.LABELS: labels, **values}
 
 
+def trained_counts(source: Source, schema: Schema, examples: Examples) -> Ints:
+    """The trained tokens of each example."""
+    labels = labelled_tokens(source, schema, examples).get(c.LABELS)
+    if labels is None:
+        return examples.lengths
+    return group_sums(labels != c.IGNORE, offsets_of(examples.spans[schema.sequence_of(c.LABELS)].lengths))
+
+
 def _columns(source: Source, schema: Schema, examples: Examples, values: dict[str, Values]) -> dict[str, pa.Array]:
     edges = {sequence: offsets_of(span.lengths) for sequence, span in examples.spans.items()}
     columns = {name: list_array(edges[schema.sequence_of(name)], flat) for name, flat in values.items()}
@@ -87,7 +95,7 @@ def _gather(source: Source, schema: Schema, examples: Examples) -> dict[str, Val
 
 def _kept(source: Source, schema: Schema, examples: Examples) -> dict[str, pa.Array]:
     kept = schema.with_role(Role.EXAMPLE)
-    return {name: source.take(name, column.type, examples.rows) for name, column in kept.items()}
+    return {name: source.take(name, column.type, examples.rows, examples.starts) for name, column in kept.items()}
 
 
 def _positions(lengths: Ints) -> Numbers:

@@ -14,7 +14,7 @@ from hf_packing.core.errors import DataLossWarning, SetupError, printable
 from hf_packing.core.schema import INPUT, TARGET, Column, Role, Schema, TokenSequence, check_one_tokenizer
 from hf_packing.core.stamp import declared_by
 from hf_packing.tables.costs import is_summed
-from hf_packing.tables.lists import is_list, is_number
+from hf_packing.tables.lists import is_list, is_number, list_depth
 from hf_packing.tables.survey import Survey
 
 
@@ -38,6 +38,7 @@ def schema_for_packing(
         raise SetupError("max_target_length needs pairs, with the decoder's target in `labels`: see Seq2SeqTemplate")
 
     ignored = survey.set_aside
+    keep = [*keep, *(name for name in c.KEPT_BY_NAME if name in survey.types and name not in keep)]
     names = [name for name in survey.types if name not in (*keep, *ignored, *c.BOUNDARIES, *c.NOTES)]
     counted = [name for name in limited if not is_summed(survey.types[name])]
     columns = _token_columns(survey, [name for name in names if name not in counted], label_sequence)
@@ -47,7 +48,7 @@ def schema_for_packing(
     columns |= {name: Column(Role.IGNORED, type=survey.types[name]) for name in others} | ignored
     for name in kept:
         columns.pop(name, None)  # so that they stand in the order in which they were named
-        columns[name] = Column(Role.EXAMPLE, type=survey.types[name])
+        columns[name] = _per_example(name, survey.types[name])
     schema = _completed(survey, columns)
     if label_sequence == TARGET:
         return replace(schema, mask_first_label=False)
@@ -64,6 +65,7 @@ def schema_for_batches(survey: Survey) -> Schema:
     columns = {}
     if c.INPUT_IDS in types:
         lists = [name for name, kind in types.items() if name == c.INPUT_IDS or (is_list(kind) and name not in raw)]
+        lists = [name for name in lists if name not in c.KEPT_BY_NAME]
         if c.LABELS in lists and pa.types.is_floating(types[c.LABELS].value_type):
             lists.remove(c.LABELS)  # scores of multi-label classification
         # Nothing is lost by keeping a list whole, so here it must be as long as the ids in every row.
@@ -71,7 +73,7 @@ def schema_for_batches(survey: Survey) -> Schema:
         lists = [name for name in lists if name in known or survey.one_per_token[name] == survey.rows]
         is_target = TARGET in declared_label_sequences(survey) or survey.one_per_token[c.LABELS] < survey.rows
         columns = _token_columns(survey, lists, TARGET if is_target else INPUT)
-    columns |= {name: Column(Role.EXAMPLE, type=kind) for name, kind in types.items() if name not in columns}
+    columns |= {name: _per_example(name, kind) for name, kind in types.items() if name not in columns}
     return _completed(survey, columns | ignored)
 
 
@@ -81,9 +83,6 @@ def schema_of_packs(survey: Survey) -> Schema:
         raise SetupError(
             f"unpack needs the input_ids and seq_lengths of a packed dataset, but the columns are {list(survey.types)}"
         )
-    if c.BUNDLE_SIZES in survey.types:
-        message = f"unpack gives each example a row of its own, so the bundles in {c.BUNDLE_SIZES!r} are parted."
-        warnings.warn(f"{message} To keep them, pack the packs themselves again.", DataLossWarning, stacklevel=2)
     columns = {}
     for name in survey.types:
         if name == c.LABELS and c.TARGET_SEQ_LENGTHS in survey.types:
@@ -137,6 +136,12 @@ def _completed(survey: Survey, columns: Mapping[str, Column]) -> Schema:
     return schema
 
 
+def _per_example(name: str, kind: pa.DataType) -> Column:
+    """In a row of several examples, a column that is kept by its name has an item for each."""
+    is_listed = name in c.KEPT_BY_NAME and list_depth(kind) > c.KEPT_BY_NAME[name]
+    return Column(Role.EXAMPLE, type=kind.value_type if is_listed else kind)
+
+
 def _token_columns(survey: Survey, candidates: list[str], label_sequence: TokenSequence) -> dict[str, Column]:
     """A list is per token if it is declared so, or is as long as ``input_ids`` in at least half of the rows."""
     if c.INPUT_IDS not in candidates:
@@ -160,7 +165,7 @@ def _role_in_packs(survey: Survey, name: str) -> Role:
         return Role.PACK
     counts = {Role.EXAMPLE: survey.one_per_example[name], Role.TOKEN: survey.one_per_token[name]}
     fitting = [role for role, count in counts.items() if count == survey.rows]
-    by_name = Role.TOKEN if name in c.ALWAYS_PER_TOKEN else None
+    by_name = Role.TOKEN if name in c.ALWAYS_PER_TOKEN else Role.EXAMPLE if name in c.KEPT_BY_NAME else None
     preferred = [survey.stamped.role_of(name), survey.inherited.role_of(name), by_name, *fitting]
     return next((role for role in preferred if role is not None and role in fitting), Role.PACK)
 

@@ -55,6 +55,10 @@ def is_number(kind: pa.DataType) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
 
 
+def list_depth(kind: pa.DataType) -> int:
+    return 1 + list_depth(kind.value_type) if is_list(kind) else 0
+
+
 def has_values(batch: pa.RecordBatch, name: str) -> bool:
     """Whether the batch has this column, with something other than nulls in it."""
     return name in batch.schema.names and batch[name].null_count < len(batch)

@@ -11,7 +11,8 @@ from hf_packing.core.ragged import Ints, group_sums, offsets_of
 from hf_packing.core.structure import Structure
 from hf_packing.planning.patterns import histogram_of
 from hf_packing.tables.likeness import distinct_in, slices_of
-from hf_packing.tables.lists import Lists, is_list, to_numpy
+from hf_packing.tables.lists import Lists, column_or_nulls, has_values, is_list, to_numpy
+from hf_packing.tables.shares import source_totals
 from hf_packing.tables.structure import structure_of
 
 #: The total of the packs' distinct tokens.
@@ -44,7 +45,29 @@ def checksum(batch: pa.RecordBatch) -> int:
 def _totals(batch: pa.RecordBatch, structure: Structure) -> Counter[str]:
     totals = (_measure_batches if c.IS_FILLER in batch.schema.names else _measure_packs)(batch, structure)
     totals["checksum"] = _checksum(structure)
+    if has_values(batch, c.MIXED_FROM):
+        totals.update(_by_source(batch, structure))
     return totals
+
+
+def _by_source(batch: pa.RecordBatch, structure: Structure) -> Counter[str]:
+    sources, tokens, names = batch[c.MIXED_FROM], structure.lengths, batch.schema.names
+    rows = np.repeat(np.arange(len(batch)), structure.counts)
+    if not is_list(sources.type):
+        sources = sources.take(rows)
+    elif (Lists.of(sources).lengths == structure.counts).all():
+        sources = sources.flatten()
+    else:  # joined with packs from no mixture
+        return Counter()
+    labels = Lists.of(column_or_nulls(batch, c.LABELS))
+    edges = offsets_of(Lists.of(batch[c.TARGET_SEQ_LENGTHS]).numbers() if c.TARGET_SEQ_LENGTHS in names else tokens)
+    if is_list(labels.values.type):  # buckets
+        labels = Lists.of(labels.values)
+        edges = offsets_of(labels.lengths)
+    has_labels = pa.types.is_integer(labels.values.type) and len(labels.values) == edges[-1]
+    trained = group_sums(labels.numbers() != c.IGNORE, edges) if has_labels else tokens
+    real = ~to_numpy(batch[c.IS_FILLER].flatten()) if c.IS_FILLER in names else True
+    return source_totals(sources, tokens * real, trained * real)
 
 
 def _checksum(structure: Structure) -> int:

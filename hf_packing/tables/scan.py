@@ -12,8 +12,10 @@ from hf_packing.planning.budget import Budget
 from hf_packing.tables.block import Block
 from hf_packing.tables.checks import check_kind_of_labels, check_length, check_rows
 from hf_packing.tables.examples import TIED, Examples, Span
+from hf_packing.tables.lists import is_list
 from hf_packing.tables.notes import read_notes
 from hf_packing.tables.overflow import fit
+from hf_packing.tables.shares import sums_by_source
 
 _EMPTY_REASONS = {INPUT: c.EMPTY, TARGET: c.EMPTY_TARGET}
 
@@ -42,7 +44,11 @@ def find_examples(
     for sequence in schema.sequences:
         examples = block.drop(examples, examples.spans[sequence].lengths == 0, _EMPTY_REASONS[sequence])
     check_kind_of_labels(block, examples)
-    return fit(block, examples, budget, overflow)
+    kept = fit(block, examples, budget, overflow)
+    if block.has(c.MIXED_FROM) and not is_list(batch[c.MIXED_FROM].type):
+        sources = batch[c.MIXED_FROM]
+        ledger.add_shares(*(sums_by_source(sources.take(each.rows), each.lengths) for each in (examples, kept)))
+    return kept
 
 
 def _without_padding(block: Block, examples: Examples) -> Examples:

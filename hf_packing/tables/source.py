@@ -10,7 +10,7 @@ import pyarrow as pa
 from hf_packing.core import columns as c
 from hf_packing.core.errors import DataError
 from hf_packing.core.ragged import Ints, Numbers, blocks, offsets_of
-from hf_packing.tables.lists import Lists, is_list, is_number
+from hf_packing.tables.lists import Lists, column_or_nulls, is_list, is_number, list_depth
 
 #: About how many tokens are checked or moved at a time. It bounds the heap, and fits the processor's cache.
 BLOCK_TOKENS = 2**20
@@ -76,15 +76,17 @@ class Source:
             return np.concatenate(slices, dtype=kind.to_pandas_dtype(), casting="unsafe")
         return pa.concat_arrays([cast_whole(name, pa.array(part), kind) for part in slices])
 
-    def take(self, name: str, kind: pa.DataType, rows: Ints) -> pa.Array:
-        """Whole values of a column, in the order of ``rows``."""
+    def take(self, name: str, kind: pa.DataType, rows: Ints, starts: Ints) -> pa.Array:
+        """A column's value for each example, which is given by its row and by where it starts in it."""
         order = np.argsort(rows, kind="stable")
         owners, firsts = np.unique(self._batch_of(rows[order]), return_index=True)
         parts = [pa.nulls(0, kind)]
-        for owner, group in zip(owners.tolist(), np.split(rows[order], firsts[1:]), strict=False):
-            parts.append(
-                cast_whole(name, self._array(self.batches[owner], name).take(group - self.first_rows[owner]), kind)
-            )
+        for owner, group in zip(owners.tolist(), np.split(order, firsts[1:]), strict=False):
+            batch, local = self.batches[owner], rows[group] - self.first_rows[owner]
+            array = self._array(batch, name)
+            is_listed = name in c.KEPT_BY_NAME and list_depth(array.type) > c.KEPT_BY_NAME[name]
+            values = _items(batch, array, local, starts[group]) if is_listed else array.take(local)
+            parts.append(cast_whole(name, values, kind))
         return pa.concat_arrays(parts).take(np.argsort(order))
 
     def _batch_of(self, rows: Ints) -> Ints:
@@ -107,6 +109,18 @@ class Source:
             values = [part.numbers() for part in lists] if is_numpy else values
             self._columns[name] = _Column(values, starts, is_numpy, has_floats)
         return self._columns[name]
+
+
+def _items(batch: pa.RecordBatch, array: pa.Array, rows: Ints, starts: Ints) -> pa.Array:
+    """From a column with an item for each example of a row, those of the examples that start at these tokens."""
+    items, lengths = Lists.of(array), Lists.of(column_or_nulls(batch, c.SEQ_LENGTHS)).ragged()
+    edges, firsts = offsets_of(lengths.values), lengths.starts[rows]
+    within = np.searchsorted(edges, edges[firsts] + starts, "right") - 1 - firsts
+    within[lengths.lengths[rows] == 0] = 0
+    has_none = items.lengths[rows] == 0
+    if ((items.lengths != np.maximum(lengths.lengths, 1))[rows] & ~has_none).any():
+        raise DataError(f"a row does not have one value for each example that its {c.SEQ_LENGTHS} lists")
+    return items.values.take(pa.array(items.starts[rows] + within, mask=has_none))
 
 
 def cast_whole(name: str, array: pa.Array, kind: pa.DataType) -> pa.Array:

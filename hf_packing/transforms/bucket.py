@@ -8,6 +8,7 @@ import pyarrow as pa
 from datasets import Dataset, IterableDataset
 from numpy.typing import NDArray
 
+from hf_packing.compat.stage import Traits
 from hf_packing.core import columns as c
 from hf_packing.core.errors import SetupError, check_int
 from hf_packing.core.ledger import Ledger
@@ -34,6 +35,7 @@ from hf_packing.tables.lists import list_array
 from hf_packing.tables.scan import find_examples
 from hf_packing.tables.source import Source
 from hf_packing.transforms.bucket_keys import CATEGORY, IMAGE, LENGTH, SIZE, By, Keys
+from hf_packing.transforms.mix import warn_of_lost_schedule
 
 # A stream's `num_buckets` are fitted to at least this many of its first rows.
 _ROWS_TO_FIT = 10_000
@@ -75,6 +77,7 @@ def bucket(
     described = {**options.flat(), "by": getattr(by, "__qualname__", type(by).__name__) if callable(by) else repr(by)}
 
     def on_dataset(rows: Dataset, cache: Caching) -> Dataset:
+        warn_of_lost_schedule(rows, "bucket", "bucket mixture.to_iterable_dataset()")
         return grouped_dataset(rows, lambda: Bucketer(cached_sample(rows), by, options), described, cache, hashed=by)
 
     def on_stream(rows: IterableDataset) -> IterableDataset:
@@ -85,9 +88,9 @@ def bucket(
             bucketer = Bucketer(sample, by, options)
             shapes = bucketer.fix_shapes(sample.batch) if limits.num_buckets else None
             defaults = defaults_of(bucket) | {"by": repr(None)}
-            return WindowJob(bucketer, {**described, "buffer_size": buffer_size, "shapes": shapes}, defaults)
+            return WindowJob(bucketer, {**described, "buffer_size": buffer_size, "shapes": shapes}, defaults, rows)
 
-        return stream_of([rows], job)
+        return stream_of([rows], job, Traits(is_seeded=True))
 
     return dispatch(dataset, on_dataset, on_stream, caching)
 

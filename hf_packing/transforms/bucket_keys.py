@@ -15,7 +15,7 @@ from hf_packing.core import columns as c
 from hf_packing.core.errors import DataError, SetupError
 from hf_packing.core.types import Json, JsonObject
 from hf_packing.executors.sampling import Sample
-from hf_packing.executors.stream.reader import as_rows
+from hf_packing.executors.stream.convert import as_rows
 from hf_packing.planning.aspect import AspectRatio
 from hf_packing.planning.batches import BatchLimits
 from hf_packing.tables.image_sizes import image_sizes

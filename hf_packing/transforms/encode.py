@@ -9,15 +9,18 @@ import pyarrow as pa
 from datasets import Dataset, Features, IterableDataset
 from datasets.utils import tqdm
 
-from hf_packing.compat.datasets import source_of
+from hf_packing.compat.nodes import source_of
+from hf_packing.compat.stage import Traits
 from hf_packing.core import columns as c
 from hf_packing.core.errors import DataError, SetupError, check_names
+from hf_packing.core.stamp import Stamp
 from hf_packing.core.types import JsonObject
 from hf_packing.executors.dataset.cache import Caching, Output, cached
 from hf_packing.executors.dispatch import AnyDataset, dispatch
 from hf_packing.executors.sampling import MAX_LEADING_FAILURES, SAMPLE_ROWS, stream_sample
 from hf_packing.executors.stream.chunks import ChunkJob
-from hf_packing.executors.stream.reader import Reader, as_rows
+from hf_packing.executors.stream.convert import as_rows
+from hf_packing.executors.stream.reader import Reader
 from hf_packing.executors.stream.stage import stream_of
 from hf_packing.executors.workers import ordered_map
 from hf_packing.templates.base import Template
@@ -67,9 +70,11 @@ def encode(
             known = rows.features or (stream_sample(rows, SAMPLE_ROWS, needs_tokens=False).features if keep else None)
             coder = suited_to(template, _first_rows(rows))
             encoder = make_encoder(coder, rows.features, kept_features(known, keep), _first_rows(rows))
-            return ChunkJob(encoder.features, {"transform": "encode"}, encoder, num_proc)
+            names = Stamp.parse(coder._stamp).identity if isinstance(coder, Template) else {}
+            # A state from before these names were stored is taken to agree with them.
+            return ChunkJob(encoder.features, {"transform": "encode", **names}, encoder, num_proc, names)
 
-        return stream_of([rows], job)
+        return stream_of([rows], job, Traits(is_row_by_row=True, runs_function=not isinstance(template, Template)))
 
     return dispatch(dataset, on_dataset, on_stream, {**caching, "num_proc": num_proc})
 

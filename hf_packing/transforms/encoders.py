@@ -10,7 +10,7 @@ from datasets import Features
 from hf_packing.core import columns as c
 from hf_packing.core.errors import DataError, RowError, SetupError
 from hf_packing.core.types import JsonObject
-from hf_packing.executors.stream.reader import Chunk, as_batch
+from hf_packing.executors.stream.convert import Chunk, as_batch
 from hf_packing.tables.lists import is_list
 from hf_packing.templates.base import Template
 from hf_packing.templates.inputs import Selection, rows_from_dicts, rows_from_table

@@ -4,6 +4,7 @@ import warnings
 
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 
+from hf_packing.compat.stream_methods import mend_stream_methods
 from hf_packing.transforms.bucket import bucket
 from hf_packing.transforms.encode import encode
 from hf_packing.transforms.pack import pack
@@ -11,6 +12,7 @@ from hf_packing.transforms.pack import pack
 
 def add_methods() -> None:
     """A subclass would not do: ``map`` returns the base class."""
+    mend_stream_methods()
     for owner in (Dataset, DatasetDict, IterableDataset, IterableDatasetDict):
         for function in (encode, pack, bucket):
             name = function.__name__

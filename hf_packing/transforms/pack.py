@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from datasets import ClassLabel, Dataset, IterableDataset
 
+from hf_packing.compat.stage import Traits
 from hf_packing.core import columns as c
 from hf_packing.core.errors import DataError, SetupError, check_choice, check_int, check_names
 from hf_packing.core.ledger import Ledger
@@ -34,6 +35,7 @@ from hf_packing.tables.inference import check_named, schema_for_packing
 from hf_packing.tables.likeness import GROUP, IDS, distinct_in, groups_of, ids_of
 from hf_packing.tables.scan import find_examples
 from hf_packing.tables.source import Source
+from hf_packing.transforms.mix import warn_of_lost_schedule
 
 # Carrying a fuller pack into the next window costs more time than it saves room.
 _FULL_ENOUGH = 0.999
@@ -56,12 +58,14 @@ def pack(
     limits: Mapping[str, int] | None = None,
     share_prefixes: bool = False,
     group_by: str | None = None,
+    drop_last: bool = False,
     **caching: Any,
 ) -> AnyDataset:
     """Pack encoded rows into rows of at most ``max_length`` tokens.
 
     Each example lands in exactly one pack, or is dropped and counted: see ``report``. A ``Dataset`` is
-    planned whole, with heap memory that follows its rows. A stream holds ``buffer_size`` examples.
+    planned whole, with heap memory that follows its rows. A stream holds ``buffer_size`` examples,
+    or more where those would not fill a few packs.
 
     Args:
         strategy: ``"tight"``, ``"bfd"``, ``"optimal"``, ``"sequential"`` (keeps order) or ``"wrap"`` (cuts examples).
@@ -76,6 +80,7 @@ def pack(
         share_prefixes: Put examples that begin alike together, and count each distinct prefix once against
             ``max_length``, as a prepared causal model computes it. The packs still store every token.
         group_by: A column whose equal values mark a group. A group shares a pack if it fits one. The column is kept.
+        drop_last: With ``"wrap"``, drop the last pack if it is short, and count its tokens as cut.
         **caching: ``num_proc`` and the caching options of ``Dataset.map``.
 
     >>> rows = Dataset.from_dict({"input_ids": [[41, 42], [51, 52, 53]]})
@@ -85,19 +90,21 @@ def pack(
     plan = PlanOptions(max_length, strategy, max_examples, max_target_length, limits)
     keep = check_names("keep_columns", keep_columns)
     options = PackOptions(
-        plan, overflow, seed, keep, position_ids, multiple_of, mask_first_label, share_prefixes, group_by
+        plan, overflow, seed, keep, position_ids, multiple_of, mask_first_label, share_prefixes, group_by, drop_last
     )
     buffer_size = check_int("buffer_size", buffer_size)
 
     def on_dataset(rows: Dataset, cache: Caching) -> Dataset:
+        if not plan.keeps_order:
+            warn_of_lost_schedule(rows, "pack", "pack mixture.to_iterable_dataset(), or pass strategy='sequential'")
         return grouped_dataset(rows, lambda: Packer(cached_sample(rows), options), options.flat(), cache)
 
     def on_stream(rows: IterableDataset) -> IterableDataset:
         def job() -> WindowJob:
             packer = Packer(stream_sample(rows, min(buffer_size, SAMPLE_ROWS)), options)
-            return WindowJob(packer, {**options.flat(), "buffer_size": buffer_size}, defaults_of(pack))
+            return WindowJob(packer, {**options.flat(), "buffer_size": buffer_size}, defaults_of(pack), rows)
 
-        return stream_of([rows], job)
+        return stream_of([rows], job, Traits(is_seeded=True))
 
     return dispatch(dataset, on_dataset, on_stream, caching)
 
@@ -115,6 +122,7 @@ class PackOptions:
     mask_first_label: bool | None = None
     share_prefixes: bool = False
     group_by: str | None = None
+    drop_last: bool = False
 
     def __post_init__(self) -> None:
         check_choice("overflow", self.overflow, c.OVERFLOW_POLICIES)
@@ -128,6 +136,8 @@ class PackOptions:
             raise SetupError(
                 "share_prefixes and group_by choose who shares a pack, so they need strategy='tight' or 'bfd'"
             )
+        if self.drop_last and (self.plan.strategy != "wrap" or self.multiple_of > 1):
+            raise SetupError("drop_last makes all packs equally long, so it needs strategy='wrap' and no multiple_of")
         if self.share_prefixes and self.plan.max_target_length:
             raise SetupError("share_prefixes is for causal models; in an encoder, a prefix depends on what follows it")
 
@@ -153,6 +163,8 @@ class Packer(Grouper):
         self.shares_prefixes = bool(options.share_prefixes)
         self.budget = replace(options.plan.budget, shares_prefixes=self.shares_prefixes)
         self.counts_positions = options.position_ids
+        if not options.plan.keeps_order:
+            self.largest_group = (options.plan.max_length, options.plan.max_examples or options.plan.max_length)
         if self.schema.has_bundles:
             options.plan.check_strategy_for("bundles of examples")
             if options.overflow == "split":
@@ -235,6 +247,10 @@ class Packer(Grouper):
     def finish(self, groups: Groups, numbers: Ints, record: Record, emitted: int | None) -> Groups:
         if emitted is None:
             return groups
+        if self.options.drop_last and len(groups) and groups[-1:].examples.lengths.sum() < self.options.plan.max_length:
+            record.ledger.truncated_tokens += int(groups[-1:].examples.lengths.sum())
+            record.facts.pop("lower_bound", None)
+            return groups[:-1]
         try:
             return _spread(groups, -(emitted + len(groups)) % self.options.multiple_of)
         except DataError as error:

@@ -1,16 +1,20 @@
 """``unpack``: one row per example again."""
 
+import warnings
 from typing import Any
 
 import pyarrow as pa
 from datasets import Dataset, Features, IterableDataset, List
 
+from hf_packing.compat.stage import Traits
+from hf_packing.core import columns as c
+from hf_packing.core.errors import DataLossWarning
 from hf_packing.core.schema import INPUT, Role, Schema
 from hf_packing.executors.dataset.cache import Caching, Output, cached
 from hf_packing.executors.dispatch import AnyDataset, dispatch
 from hf_packing.executors.sampling import SAMPLE_ROWS, Sample, cached_sample, stream_sample
 from hf_packing.executors.stream.chunks import ChunkJob
-from hf_packing.executors.stream.reader import Chunk, as_batch
+from hf_packing.executors.stream.convert import Chunk, as_batch
 from hf_packing.executors.stream.stage import stream_of
 from hf_packing.tables.inference import schema_of_packs
 from hf_packing.tables.unpack import unpacked_table
@@ -34,7 +38,7 @@ def unpack(packed: AnyDataset, **caching: Any) -> AnyDataset:
             unpacker = _Unpacker(stream_sample(rows, SAMPLE_ROWS))
             return ChunkJob(unpacker.features, {"transform": "unpack"}, unpacker, declared=unpacker.declared)
 
-        return stream_of([rows], job)
+        return stream_of([rows], job, Traits())
 
     return dispatch(packed, on_dataset, on_stream, caching)
 
@@ -44,6 +48,9 @@ class _Unpacker:
 
     def __init__(self, sample: Sample) -> None:
         self.schema = schema_of_packs(sample.survey)
+        if self.schema.has_bundles:
+            message = f"unpack gives each example a row of its own, so the bundles in {c.BUNDLE_SIZES!r} are parted."
+            warnings.warn(f"{message} To keep them, pack the packs themselves again.", DataLossWarning, stacklevel=2)
         self.source = sample.features
         self.features = Features()
         for name, column in self.schema.columns.items():

@@ -1,4 +1,4 @@
-"""What `compat/datasets.py` and the templates assume of `datasets`. CI runs this on the oldest release too."""
+"""What `compat/` and the templates assume of `datasets`. CI runs this on the oldest release too."""
 
 import inspect
 from pathlib import Path
@@ -9,6 +9,8 @@ from datasets import iterable_dataset as streams
 from helpers import numbered, on_disk
 
 from hf_packing.compat import datasets as internals
+from hf_packing.compat import nodes
+from hf_packing.compat.stage import Stage
 
 
 def test_the_stage_overrides_all_that_the_base_class_leaves_open():
@@ -18,7 +20,7 @@ def test_the_stage_overrides_all_that_the_base_class_leaves_open():
         n for n, f in functions.items() if inspect.isfunction(f) and "NotImplementedError" in inspect.getsource(f)
     }
     assert "shard_data_sources" in open_ones
-    assert open_ones <= vars(internals.Stage).keys()
+    assert open_ones <= vars(Stage).keys()
 
 
 def test_a_dataset_shows_its_selection_fingerprint_and_cache(tmp_path):
@@ -37,22 +39,22 @@ def test_epochs_reach_a_stage_through_shift_rngs():
 
 def test_a_pending_cast_is_applied():
     stream = numbered([2]).to_iterable_dataset().cast_column("input_ids", List(Value("int8")))
-    ((_, table),) = internals.started(internals.source_of(stream), None).iter_arrow()
+    ((_, table),) = nodes.started(nodes.source_of(stream), None).iter_arrow()
     assert table.schema.field("input_ids").type == pa.list_(pa.int8())
 
 
 def test_a_started_node_shares_no_state():
     stream = concatenate_datasets([numbered([1, 2]).to_iterable_dataset().map(dict)] * 2)
     before = stream.state_dict()
-    node = internals.started(internals.source_of(stream), None)
+    node = nodes.started(nodes.source_of(stream), None)
     assert len(list(node)) == 4
-    assert stream.state_dict() == before and list(internals.started(node, node.state_dict())) == []
+    assert stream.state_dict() == before and list(nodes.started(node, node.state_dict())) == []
 
 
 def test_shuffle_buffers_are_found():
     stream = numbered([1, 2]).to_iterable_dataset()
     candidates = [stream, stream.shuffle(buffer_size=1), stream.shuffle().map(dict), stream.shuffle().pack(4)]
-    assert [internals.forgets_rows(internals.source_of(s)) for s in candidates] == [False, False, True, False]
+    assert [nodes.forgets_rows(nodes.source_of(s)) for s in candidates] == [False, False, True, False]
 
 
 def test_every_argument_of_a_stream_is_passed_on():

@@ -43,7 +43,7 @@ def test_no_other_folder_touches_a_private_name():
         if name.startswith("_") and not name.startswith("__") and name not in ours
     }
     assert foreign == set()
-    assert "_ex_iterable" in set(private_names(ast.parse((PACKAGE / "compat/datasets.py").read_text()))) - ours
+    assert "_ex_iterable" in set(private_names(ast.parse((PACKAGE / "compat/nodes.py").read_text()))) - ours
 
 
 def test_the_sandbox_renders_as_transformers_does(smol):

@@ -10,7 +10,9 @@ from datasets.distributed import split_dataset_by_node
 from helpers import assert_resumes
 
 import hf_packing as hp
-from hf_packing.executors.stream.reader import Reader, as_batch
+from hf_packing.compat.stage import Traits
+from hf_packing.executors.stream.convert import as_batch
+from hf_packing.executors.stream.reader import Reader
 from hf_packing.executors.stream.stage import Job, stream_of
 
 
@@ -24,7 +26,7 @@ class Alternate(Job):
                 stack.enter_context(closing(Reader(*pair))) for pair in zip(context.inputs, positions, strict=True)
             ]
             while True:
-                position = json.dumps([reader.position() for reader in readers])
+                position = json.dumps([reader.place() for reader in readers])
                 chunks = [chunk for chunk in (reader.read(3) for reader in readers) if len(chunk)]
                 if not chunks:
                     return
@@ -36,7 +38,7 @@ def numbers(start, stop):
 
 
 def alternating(*inputs):
-    return stream_of(inputs, lambda: Alternate(Features(n=Value("int64")), {"transform": "alternate"}))
+    return stream_of(inputs, lambda: Alternate(Features(n=Value("int64")), {"transform": "alternate"}), Traits())
 
 
 def test_a_stage_with_two_inputs_resumes_and_is_sharded():

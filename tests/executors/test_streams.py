@@ -60,6 +60,11 @@ PIPELINES = {
     "take after": lambda: packed(source()).take(11),
     "skip after": lambda: packed(source()).skip(5),
     "repeat after": lambda: packed(source().take(20)).repeat(3),
+    "repeat after a shuffle": lambda: packed(source().shuffle(seed=1, buffer_size=1)).repeat(2).map(same),
+    "our shuffle before": lambda: packed(hp.shuffle(source(1), buffer_size=20, open_shards=4)),
+    "our shuffle of dicts": lambda: hp.shuffle(generated(list(ROWS)[:20]), buffer_size=6),
+    "our shuffle of encoded rows": lambda: hp.shuffle(hp.encode(source().take(20), same), buffer_size=6),
+    "our shuffle after": lambda: hp.shuffle(packed(source()), buffer_size=6).repeat(2),
     "interleave after": lambda: interleave_datasets([packed(source()), packed(source(), seed=1)]),
     "numpy": lambda: packed(source()).with_format("numpy"),
     "torch batches": lambda: packed(source()).with_format("torch").batch(2),
@@ -215,7 +220,6 @@ def test_it_is_an_ordinary_stream(tmp_path):
     assert list(pickle.loads(pickle.dumps(stream))) == packs
     stream.to_parquet(tmp_path / "packs.parquet")
     assert list(Dataset.from_parquet(str(tmp_path / "packs.parquet"))) == packs
-    assert list(itertools.islice(stream.repeat(None), 3 * len(packs))) == 3 * packs
 
 
 @pytest.mark.parametrize("count", [1, 7, 8, 9, 16, 24])

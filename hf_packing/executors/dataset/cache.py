@@ -15,7 +15,7 @@ from hf_packing.compat.datasets import cache_path, fingerprint_of, set_format_li
 from hf_packing.core.errors import SetupError, check_int
 from hf_packing.core.schema import Schema
 from hf_packing.executors.dataset.cache_file import ensure_file, facts_of, with_facts, write_tables
-from hf_packing.stored.description import stored_schema, with_record, with_schema
+from hf_packing.stored.description import stored_schema, with_mixture, with_record, with_schema
 from hf_packing.stored.migrations import Stored
 from hf_packing.stored.record import Record
 from hf_packing.tables.lists import in_order
@@ -53,6 +53,7 @@ class Output(NamedTuple):
     record: Record | None = None
     #: What later steps are told about the rows.
     declared: Schema | None = None
+    mixture: Stored | None = None
 
     @property
     def facts(self) -> Stored:
@@ -60,6 +61,7 @@ class Output(NamedTuple):
         return {
             "record": self.record.to_dict() if self.record else None,
             "schema": stored_schema(self.declared) if self.declared else None,
+            "mixture": self.mixture,
         }
 
 
@@ -93,6 +95,8 @@ def _as_dataset(table: Table, source: Dataset, fingerprint: str) -> Dataset:
     info = source.info.copy()
     info.features = None
     info.description = with_record(with_schema(info.description, facts.get("schema")), record)
+    if facts.get("mixture"):
+        info.description = with_mixture(info.description, facts["mixture"])
     result = Dataset(table, info=info, split=source.split, fingerprint=fingerprint)
     set_format_like(result, source, set(source.column_names) - set(source.format["columns"]))
     return result

@@ -15,7 +15,7 @@ from hf_packing.core.ledger import Ledger
 from hf_packing.core.ragged import Ints, blocks
 from hf_packing.executors.dataset.cache import Caching, Output, cached
 from hf_packing.executors.grouper import Grouper, Window, settle
-from hf_packing.stored.description import records_in
+from hf_packing.stored.description import MIXTURE, mixture_in, records_in
 from hf_packing.stored.migrations import Stored
 from hf_packing.stored.record import Record
 from hf_packing.tables.examples import Examples, Groups
@@ -50,6 +50,9 @@ def _group(dataset: Dataset, grouper: Grouper, options: Stored, caching: Caching
     groups, _ = settle(grouper, Window(examples, numbers, options["seed"]), record)
     if grouper.lost_tensors:  # in the record, so that a result from the cache warns too
         record.facts[_LOST_TENSORS] = grouper.lost_tensors
+    mixture = mixture_in(dataset.info.description)
+    if mixture is not None:
+        record.facts[MIXTURE] = mixture
     if record.ledger.rows and not len(groups):
         raise record.ledger.nothing_left()
     tables = _tables(source, grouper, groups, caching, options["transform"])

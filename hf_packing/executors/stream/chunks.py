@@ -7,8 +7,9 @@ from contextlib import closing
 from datasets import Features
 
 from hf_packing.core.schema import Schema
-from hf_packing.executors.stream.reader import Chunk, Reader
-from hf_packing.executors.stream.stage import Checkpoint, Context, Job, Steps
+from hf_packing.executors.stream.convert import Chunk
+from hf_packing.executors.stream.reader import Reader, as_text
+from hf_packing.executors.stream.stage import Checkpoint, Context, Job, Steps, position_in
 from hf_packing.executors.workers import Convert, ordered_map
 from hf_packing.stored.migrations import Stored
 
@@ -24,9 +25,10 @@ class ChunkJob(Job):
         options: Stored,
         convert: Convert,
         num_proc: int | None = None,
+        defaults: Stored | None = None,
         declared: Schema | None = None,
     ) -> None:
-        super().__init__(features, options, declared=declared)
+        super().__init__(features, options, defaults, declared)
         self.convert = convert
         self.num_proc = num_proc
 
@@ -35,16 +37,16 @@ class ChunkJob(Job):
 
         def chunks(reader: Reader) -> Iterator[tuple[Chunk, int]]:
             while True:
-                position, first_row = reader.position(), reader.row
+                first_row = reader.row
                 chunk = reader.read(_CHUNK_ROWS)
                 if len(chunk):
-                    positions.append(position)
+                    positions.append(as_text(reader.place_before_read()))
                     yield chunk, first_row
                 if len(chunk) < _CHUNK_ROWS:
                     return
 
         with (
-            closing(Reader(context.inputs[0], checkpoint["position"] if checkpoint else None)) as reader,
+            closing(Reader(context.inputs[0], position_in(checkpoint))) as reader,
             closing(ordered_map(self.convert, chunks(reader), self.num_proc)) as tables,
         ):
             for table in tables:

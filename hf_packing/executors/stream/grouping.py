@@ -4,59 +4,97 @@ A window is the examples carried over from the last one plus new rows. Its outpu
 in the checkpoint, so resuming plans nothing twice and depends on no earlier random choice.
 """
 
+import warnings
 from contextlib import closing
 from dataclasses import replace
+from operator import length_hint
 
 import numpy as np
 import pyarrow as pa
 from datasets import IterableDataset
 
-from hf_packing.compat.datasets import runners_in
+from hf_packing.compat.nodes import leaves_of, nearest_runners, runners_under, shuffle_buffers, tree_of
+from hf_packing.compat.stage import Node
+from hf_packing.core import columns as c
 from hf_packing.core.ledger import Ledger
 from hf_packing.executors.grouper import Grouper, Window, settle
 from hf_packing.executors.sampling import MAX_LEADING_FAILURES
-from hf_packing.executors.stream.reader import Chunk, Reader, as_batch, other_columns
-from hf_packing.executors.stream.stage import Checkpoint, Context, Job, JobRunner, Steps
+from hf_packing.executors.stream.convert import Chunk, as_batch, joined, other_columns
+from hf_packing.executors.stream.mixing import mixture_of
+from hf_packing.executors.stream.reader import Reader, as_text
+from hf_packing.executors.stream.stage import Checkpoint, Context, Job, JobRunner, Steps, position_in
 from hf_packing.stored.checkpoint import Progress
+from hf_packing.stored.description import MIXTURE
 from hf_packing.stored.migrations import Stored
 from hf_packing.stored.record import Record
 from hf_packing.tables.build import example_table
 from hf_packing.tables.examples import Examples
 from hf_packing.tables.inference import is_tensor, warn_of_lost_tensors
-from hf_packing.tables.lists import LazyText, from_text, one_batch
+from hf_packing.tables.lists import LazyText, Lists, from_text, is_list, one_batch
 from hf_packing.tables.measure import COMPUTED, totals_of
 from hf_packing.tables.source import Source
+
+# A window has the tokens of one full group for so many rows of the buffer, and of two at least.
+_ROWS_PER_GROUP_IN_A_WINDOW = 125
+_FEWEST_GROUPS_IN_A_WINDOW = 2
+# With fewer shards than this, `.shuffle()` leaves a stream that is a few buffers long mostly in order.
+_FEW_SHARDS = 8
+_FEW_BUFFERS = 3
 
 
 class WindowJob(Job):
     """Runs a grouper. The options have its ``seed``, and the ``buffer_size`` of a window."""
 
-    def __init__(self, grouper: Grouper, options: Stored, defaults: Stored) -> None:
+    def __init__(self, grouper: Grouper, options: Stored, defaults: Stored, source: IterableDataset) -> None:
         super().__init__(grouper.features, options, defaults, grouper.declared)
         self.grouper = grouper
         self.counts_positions = grouper.counts_positions
         self.has_warned = False
+        self.well_mixed_rows = _well_mixed_rows(tree_of(source), options["buffer_size"])
         warn_of_lost_tensors(grouper.lost_tensors)
 
     def steps(self, context: Context, checkpoint: Checkpoint | None) -> Steps:
         progress, carry = Progress(Record(self.options)), None
         if checkpoint is not None:
             progress, carry = Progress.from_json(checkpoint["books"]), one_batch(from_text(checkpoint["carry"]))
-            yield from_text(checkpoint["ready"]), checkpoint
-        size, schema = self.options["buffer_size"], self.grouper.schema
+        schema = self.grouper.schema
         seen = {*schema.columns, *schema.columns_read}
-        with closing(Reader(context.inputs[0], checkpoint["position"] if checkpoint else None)) as reader:
+        with closing(Reader(context.inputs[0], position_in(checkpoint))) as reader:
+            if checkpoint is not None:
+                yield from_text(checkpoint["ready"]), checkpoint
             while not progress.ended:
-                wanted = max(size - len(progress.waits), (size + 1) // 2)
-                chunk = reader.read(wanted)
-                progress.ended = len(chunk) < wanted
+                chunk = self._read(reader, progress)
                 _notice_late_columns(chunk, seen, progress.record.ledger)
+                self._notice_weak_shuffle(reader.row)
                 rows = as_batch(chunk, schema.columns_read, self.grouper.kept_features)
                 ready, carried = self._window(progress, carry, rows, reader.row - len(chunk), context.seeds)
                 carry = one_batch(carried)
                 self._account(progress, ready, context.is_shard)
                 texts = {"books": progress.to_json(), "ready": LazyText(ready), "carry": LazyText(carried)}
-                yield ready, {"position": reader.position(), **texts}
+                yield ready, {"position": as_text(reader.place()), **texts}
+
+    def _read(self, reader: Reader, progress: Progress) -> Chunk:
+        """The new rows of a window. Where rows are short beside the limit, that is more than ``buffer_size``."""
+        size = self.options["buffer_size"]
+        wanted = max(size - len(progress.waits), (size + 1) // 2)
+        groups = max(_FEWEST_GROUPS_IN_A_WINDOW, size // _ROWS_PER_GROUP_IN_A_WINDOW)
+        most_tokens, most_rows = (groups * limit for limit in self.grouper.largest_group)
+        chunks: list[Chunk] = []
+        rows = tokens = 0
+        while wanted > 0 and not progress.ended:
+            chunks.append(reader.read(wanted))
+            progress.ended = len(chunks[-1]) < wanted
+            rows += len(chunks[-1])
+            tokens += _tokens_in(chunks[-1]) if most_tokens else 0
+            expected = -(-(most_tokens - tokens) * rows // max(1, tokens))
+            wanted = min(expected, most_rows - rows, rows)
+        return joined(chunks)
+
+    def _notice_weak_shuffle(self, rows: int) -> None:
+        if self.well_mixed_rows is not None and rows > self.well_mixed_rows:
+            self.well_mixed_rows = None
+            message = "on so few shards, .shuffle() leaves the rows mostly in their order: use hp.shuffle(stream)"
+            warnings.warn(message, stacklevel=2)
 
     def _window(
         self,
@@ -80,7 +118,7 @@ class WindowJob(Job):
             numbers,
             seed=(self.options["seed"], progress.windows, *seeds),
             emitted=record.ledger.totals["rows"] if progress.ended else None,
-            carry_size=self.options["buffer_size"] // 2,
+            carry_size=max(self.options["buffer_size"], len(rows)) // 2,
             waits=waits,
         )
         ready, waiting = settle(grouper, window, record)
@@ -102,13 +140,14 @@ class WindowJob(Job):
 
 def grouping_runners(stream: IterableDataset) -> list[JobRunner]:
     """Those of the ``pack`` and ``bucket`` stages nearest to the stream's output."""
-    return [each for each in runners_in(stream) if isinstance(each, JobRunner) and isinstance(each.job, WindowJob)]
+    runners = nearest_runners(tree_of(stream))
+    return [each for each in runners if isinstance(each, JobRunner) and isinstance(each.job, WindowJob)]
 
 
 def progress_of(stream: IterableDataset) -> Progress | None:
     """The counts for the rows that have been handed on. None unless they all come from one ``pack`` or ``bucket``."""
     runners = grouping_runners(stream)
-    if len(runners) != 1 or len(runners_in(stream)) != 1:
+    if len(runners) != 1 or len(nearest_runners(tree_of(stream))) != 1:
         return None
     state = runners[0].latest
     if state is None or state["books"] is None:
@@ -117,7 +156,26 @@ def progress_of(stream: IterableDataset) -> Progress | None:
     unsent = from_text(state["ready"]).slice(state["emitted"])
     progress.record.ledger.totals.subtract(totals_of(one_batch(unsent), COMPUTED in progress.record.ledger.totals))
     progress.ended = progress.ended and not len(unsent)
+    mixture = mixture_of(stream)
+    if mixture is not None:
+        progress.record.facts[MIXTURE] = mixture
     return progress
+
+
+def _tokens_in(chunk: Chunk) -> int:
+    if isinstance(chunk, pa.Table):
+        has_ids = c.INPUT_IDS in chunk.column_names and is_list(chunk[c.INPUT_IDS].type)
+        return sum(int(Lists.of(ids).lengths.sum()) for ids in chunk[c.INPUT_IDS].chunks) if has_ids else 0
+    return sum(length_hint(row.get(c.INPUT_IDS)) for row in chunk)
+
+
+def _well_mixed_rows(source: Node, buffer_size: int) -> int | None:
+    """How long a stream may be for the user's ``.shuffle()`` to mix it. None if there is nothing to warn of."""
+    buffers = shuffle_buffers(source)
+    shards = sum(leaf.num_shards for leaf in leaves_of(source))
+    if not buffers or shards >= _FEW_SHARDS or any(runner.traits.shuffles for runner in runners_under(source)):
+        return None
+    return _FEW_BUFFERS * max(buffer_size, *buffers)
 
 
 def _notice_late_columns(chunk: Chunk, seen: set[str], ledger: Ledger) -> None:

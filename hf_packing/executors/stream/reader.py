@@ -1,49 +1,63 @@
-"""Reading a stream in chunks, with an exact position after each."""
+"""Reading a stream in chunks, with an exact place after each."""
 
 import json
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
+from contextlib import closing
 from itertools import islice
-from typing import Any, TypeAlias
+from typing import Any
 
 import pyarrow as pa
-from datasets import Features
-from datasets.arrow_writer import TypedSequence
-from datasets.features.features import require_storage_cast
 
-from hf_packing.compat.datasets import Node, forgets_rows, started
-from hf_packing.core.errors import DataError
-from hf_packing.core.types import JsonObject
-from hf_packing.tables.lists import one_batch
-from hf_packing.tables.source import cast_whole
+from hf_packing.compat.nodes import forgets_rows, started
+from hf_packing.compat.stage import Node
+from hf_packing.core.errors import DataError, SetupError
+from hf_packing.executors.stream.convert import Chunk, joined
+from hf_packing.executors.stream.origin import check_origin, origin_of
+from hf_packing.stored.migrations import Stored
 
 logger = logging.getLogger(__name__)
 
 _ROWS_SKIPPED_AT_A_TIME = 1000
-#: Rows as the stream gives them: an Arrow table, or dicts.
-Chunk: TypeAlias = "pa.Table | list[JsonObject]"
+#: The node's ``state``, the rows to ``skip`` from there, the number of the next ``row``, and the stream's ``origin``.
+Place = Stored
 
 
 class Reader:
-    """Reads a copy of one node, from its start or from an earlier reader's ``position``."""
+    """Reads a copy of one node, from its start or from an earlier reader's ``place``.
 
-    def __init__(self, node: Node, position: str | None = None) -> None:
-        saved: JsonObject = json.loads(position) if position else {"state": None, "skip": 0, "row": 0}
+    Raises ``SetupError`` if the place belongs to another stream.
+
+    Args:
+        by_row: Read Python rows, even from a node that has tables.
+        needs_same_rows: The caller reads rows again when it resumes, so a random ``map`` would make that inexact.
+    """
+
+    def __init__(
+        self, node: Node, place: Place | None = None, *, by_row: bool = False, needs_same_rows: bool = False
+    ) -> None:
+        place = place or {"state": None, "skip": 0, "row": 0}
+        self._origin: Stored | None = place.get("origin")
+        if self._origin is not None:
+            check_origin(self._origin, node, _first_rows_by_row if by_row else _first_rows, needs_same_rows)
         # A shuffle buffer is not in its own state, but it fills the same way when the stream is read from its start.
         self._replays = forgets_rows(node)
-        if self._replays and saved["row"]:
+        if self._replays and place["row"]:
             logger.warning(
-                "Resuming behind .shuffle() reads its first %d rows again; see docs/streams.md.", saved["row"]
+                "Resuming behind .shuffle() reads its first %d rows again; hp.shuffle does not.", place["row"]
             )
-        self._node = started(node, saved["state"])
-        self._is_arrow = bool(self._node.iter_arrow)
+        try:
+            self._node = started(node, place["state"])
+        except (KeyError, IndexError) as error:
+            raise SetupError("this state was saved from a stream with other steps") from error
+        self._is_arrow = bool(self._node.iter_arrow) and not by_row
         self._items: Iterator[Any] = self._node.iter_arrow() if self._is_arrow else iter(self._node)
         #: The node's state before the current table, and the rows used since.
-        self._state, self._used = saved["state"], 0
+        self._state, self._used = place["state"], 0
         self._rest: pa.Table | None = None
-        self._to_skip = saved["skip"]
-        self._saved = position
-        self.row: int = saved["row"]
+        self._to_skip = place["skip"]
+        self._before = self._after = place
+        self.row: int = place["row"]
 
     def read(self, count: int) -> Chunk:
         """``count`` rows, or fewer where the stream ends."""
@@ -53,13 +67,19 @@ class Reader:
                 raise DataError("the stream ends before the place at which its state was saved: the data has changed")
             self._to_skip -= skipped
         chunk = self._take(count)
+        if not self.row and self._origin is None:
+            self._origin = origin_of(self._node, chunk)
         self.row += len(chunk)
-        self._saved = None
+        state, skip = (None, self.row) if self._replays else (self._state, self._used)
+        self._before, self._after = self._after, {"state": state, "skip": skip, "row": self.row}
         return chunk
 
-    def position(self) -> str:
-        state, skip = (None, self.row) if self._replays else (self._state, self._used)
-        return self._saved or json.dumps({"state": state, "skip": skip, "row": self.row}, default=lambda x: x.tolist())
+    def place(self) -> Place:
+        return {**self._after, "origin": self._origin}
+
+    def place_before_read(self) -> Place:
+        """From there, the latest ``read`` gives the same chunk again."""
+        return {**self._before, "origin": self._origin}
 
     def close(self) -> None:
         getattr(self._items, "close", lambda: None)()
@@ -81,63 +101,18 @@ class Reader:
             self._rest = self._rest.slice(len(parts[-1]))
             self._used += len(parts[-1])
             count -= len(parts[-1])
-        return pa.concat_tables(parts, promote_options="permissive") if parts else []
+        return joined(parts)
 
 
-def as_rows(chunk: Chunk, features: Features | None) -> list[JsonObject]:
-    """Decoded, as ``map`` would pass them."""
-    if not isinstance(chunk, pa.Table):
-        return list(chunk)
-    features = features or Features.from_arrow_schema(chunk.schema)
-    columns = features.decode_batch(chunk.to_pydict())
-    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+def as_text(places: object) -> str:
+    """As JSON. The states of ``datasets`` may hold NumPy values."""
+    return json.dumps(places, default=lambda value: value.tolist())
 
 
-def as_batch(chunk: Chunk, names: Collection[str] | None, features: Features | None = None) -> pa.RecordBatch:
-    """The columns among ``names`` in Arrow. With no ``names``, every column that Arrow can hold."""
-    if isinstance(chunk, pa.Table):
-        return one_batch(chunk.select([name for name in chunk.column_names if names is None or name in names]))
-    columns = {}
-    for name in dict.fromkeys(name for row in chunk for name in row if names is None or name in names):
-        try:
-            columns[name] = _to_arrow([row.get(name) for row in chunk], name, features or Features())
-        except DataError:
-            raise
-        except (ValueError, TypeError, OverflowError, pa.ArrowException) as error:
-            if names is not None:
-                raise DataError(f"column {name!r} holds values that do not share one type: {error}") from error
-    return pa.RecordBatch.from_pydict(columns or {"": pa.nulls(len(chunk))})
+def _first_rows(node: Node, count: int, by_row: bool = False) -> Chunk:
+    with closing(Reader(node, by_row=by_row)) as reader:
+        return reader.read(count)
 
 
-def other_columns(chunk: Chunk, known: set[str]) -> dict[str, pa.DataType | None]:
-    """The types of the columns that have a value here and are not ``known``. None where Arrow has no type."""
-    if isinstance(chunk, pa.Table):
-        names = [name for name in chunk.column_names if name not in known and chunk[name].null_count < len(chunk)]
-        return {name: chunk[name].type for name in names}
-    unknown = set[str]().union(*chunk) - known
-    values = {name: next((row[name] for row in chunk if row.get(name) is not None), None) for name in sorted(unknown)}
-    values = {name: value for name, value in values.items() if value is not None}
-    batch = as_batch([values], None)
-    return {name: batch[name].type if name in batch.schema.names else None for name in values}
-
-
-def _to_arrow(values: list[Any], name: str, features: Features) -> pa.Array:
-    if name in features and require_storage_cast(features[name]):  # images, classes and JSON have their own encoding
-        return pa.array(TypedSequence(features.encode_column(values, name), type=features[name]))
-    try:
-        array = pa.array(values)
-    except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError):
-        # Tensors, images, or arrays of several types.
-        plain_values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
-        array = pa.array(TypedSequence(plain_values))
-    return cast_whole(name, array, features.arrow_schema.field(name).type) if name in features else array
-
-
-def features_of(chunk: Chunk, batch: pa.RecordBatch) -> Features:
-    """The features of a stream that declares none, from its first rows."""
-    features = Features.from_arrow_schema(batch.schema)
-    if not isinstance(chunk, pa.Table):
-        for name in features:
-            if pa.types.is_struct(batch[name].type):
-                features[name] = TypedSequence([row.get(name) for row in chunk]).get_inferred_type()
-    return features
+def _first_rows_by_row(node: Node, count: int) -> Chunk:
+    return _first_rows(node, count, by_row=True)

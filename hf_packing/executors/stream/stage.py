@@ -1,16 +1,20 @@
 """A stage of a stream: the contract of its job, and the state by which any such job resumes."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import dill
 import pyarrow as pa
-from datasets import Features, IterableDataset, List, Value
+from datasets import Features, IterableDataset
 
-from hf_packing.compat.datasets import Node, Stage, StageState, with_stage
+from hf_packing.compat.nodes import with_stage
+from hf_packing.compat.stage import Node, Stage, StageState, Traits
 from hf_packing.core.errors import SetupError
 from hf_packing.core.schema import Schema
+from hf_packing.executors.stream.convert import Chunk
 from hf_packing.executors.stream.python_rows import python_rows
 from hf_packing.stored.checkpoint import CHECKPOINT_FIELDS, new_stage_state, resume_stage_state
 from hf_packing.stored.description import stored_schema, with_record, with_schema
@@ -19,7 +23,11 @@ from hf_packing.tables.lists import in_order
 
 #: Some of ``CHECKPOINT_FIELDS``, with a ``position`` always among them.
 Checkpoint = Stored
-Steps = Generator[tuple[pa.Table, Checkpoint], None, None]
+Steps = Generator[tuple[Chunk, Checkpoint], None, None]
+
+
+def position_in(checkpoint: Checkpoint | None) -> Any:
+    return json.loads(checkpoint["position"]) if checkpoint else None
 
 
 class Context(NamedTuple):
@@ -43,7 +51,7 @@ class Job(ABC):
     counts_positions = False
 
     def __init__(
-        self, features: Features, options: Stored, defaults: Stored | None = None, declared: Schema | None = None
+        self, features: Features | None, options: Stored, defaults: Stored | None = None, declared: Schema | None = None
     ) -> None:
         self.features = features
         self.options = options
@@ -56,27 +64,30 @@ class Job(ABC):
         """Tables, each with a checkpoint. Given one of those, it starts again with the table that came with it."""
 
 
-def stream_of(inputs: Sequence[IterableDataset], make_job: Callable[[], Job]) -> IterableDataset:
+def stream_of(inputs: Sequence[IterableDataset], make_job: Callable[[], Job], traits: Traits) -> IterableDataset:
     """The stream of a job's rows, in the format of its first input.
 
-    A mistake in set-up raises now. Any other failure in the first rows waits for the iteration, as streams are lazy.
+    A mistake in set-up raises now. After any other failure in the first rows, the job is made when it is iterated.
     """
     try:
         job = make_job()
+        runner, declared = JobRunner(job, traits), job.declared
     except SetupError:
         raise
-    except Exception as error:
-        job = _FailedJob(error)
-    description = with_schema(with_record(inputs[0].info.description, None), stored_schema(job.declared))
-    return with_stage(inputs, JobRunner(job), description)
+    except Exception:
+        runner, declared = JobRunner(_LateJob(make_job), traits), Schema()
+    inherited = inputs[0].info.description if len(inputs) == 1 else ""
+    description = with_schema(with_record(inherited, None), stored_schema(declared))
+    return with_stage(inputs, runner, description)
 
 
 class JobRunner:
     """Keeps a job's latest checkpoint in the state, with a count of the rows of its table that were handed on."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, traits: Traits) -> None:
         self.job = job
         self.features = job.features
+        self.traits = traits
         #: The state of the latest pass in this process, for ``hp.report``.
         self.latest: StageState | None = None
 
@@ -94,33 +105,46 @@ class JobRunner:
 
     def rows(self, stage: Stage, state: StageState) -> Iterator[dict[str, object]]:
         with closing(self._remaining(stage, state)) as remaining:
-            for table in remaining:
-                for row in python_rows(table, self.features, self.job.counts_positions):
+            for chunk in remaining:
+                is_table = isinstance(chunk, pa.Table)
+                for row in python_rows(chunk, self.job.features, self.job.counts_positions) if is_table else chunk:
                     state["emitted"] += 1
                     yield row
 
-    def _remaining(self, stage: Stage, state: StageState) -> Generator[pa.Table, None, None]:
+    def _remaining(self, stage: Stage, state: StageState) -> Generator[Chunk, None, None]:
         if state.is_of_another_step:
             raise SetupError("this state was saved from a stream with other steps")
-        resume_stage_state(state, {**self.job.options, "shards": stage.shards}, self.job.defaults)
+        if isinstance(self.job, _LateJob):
+            self.job = self.job.make()
+        where = {"shards": stage.shards, "shard_orders": stage.shard_orders}
+        resume_stage_state(state, {**self.job.options, **where}, self.job.defaults)
+        if stage.is_empty:
+            return
         self.latest = state
-        skip, schema = state["emitted"], self.features.arrow_schema
+        skip, schema = state["emitted"], self.job.features and self.job.features.arrow_schema
         checkpoint = None if state["position"] is None else {name: state[name] for name in CHECKPOINT_FIELDS}
         context = Context(stage.inputs, stage.seeds, bool(stage.shards))
         with closing(self.job.steps(context, checkpoint)) as steps:
-            for table, checkpoint in steps:
-                state.update(checkpoint, emitted=min(skip, len(table)))
-                if skip < len(table):
-                    yield in_order(table.slice(skip), schema)
-                skip = max(0, skip - len(table))
+            for chunk, checkpoint in steps:
+                state.update(checkpoint, emitted=min(skip, len(chunk)))
+                if skip < len(chunk):
+                    yield in_order(chunk[skip:], schema) if isinstance(chunk, pa.Table) else chunk[skip:]
+                skip = max(0, skip - len(chunk))
 
 
-class _FailedJob(Job):
-    """Stands in where reading the first rows failed."""
+class _LateJob(Job):
+    """Stands in where reading the first rows failed, until another try succeeds."""
 
-    def __init__(self, error: Exception) -> None:
-        super().__init__(Features(input_ids=List(Value("int32"))), {})
-        self.error = error
+    def __init__(self, make: Callable[[], Job]) -> None:
+        super().__init__(None, {})
+        self.make = make
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _late_job, (dill.dumps(self.make),)  # a closure, which `pickle` cannot send to a worker
 
     def steps(self, context: Context, checkpoint: Checkpoint | None) -> Steps:
-        raise self.error
+        return self.make().steps(context, checkpoint)
+
+
+def _late_job(make: bytes) -> _LateJob:
+    return _LateJob(dill.loads(make))

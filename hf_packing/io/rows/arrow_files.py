@@ -26,6 +26,11 @@ def parquet_shards(file: DataFile, options: ReadOptions) -> list[Shard]:
     return [Shard(file, range(start, stop)) for start, stop in blocks(sizes, SHARD_BYTES)]
 
 
+def count_row_groups(file: DataFile) -> int:
+    with file.open() as data:
+        return int(pq.read_metadata(data).num_row_groups)
+
+
 def parquet_tables(shard: Shard, options: ReadOptions) -> Iterator[pa.Table]:
     with _seekable(shard.file) as data:
         parquet = pq.ParquetFile(data, pre_buffer=False)

@@ -30,12 +30,12 @@ _LINES_JUDGED = 100
 
 def json_shards(file: DataFile, options: ReadOptions) -> list[Shard]:
     shards = line_shards(file, options)
-    return shards if len(shards) == 1 or _has_a_row_per_line(file, options) else [Shard(file)]
+    return shards if len(shards) == 1 or has_a_row_per_line(file, options) else [Shard(file)]
 
 
 def json_tables(shard: Shard, options: ReadOptions) -> Iterator[pa.Table]:
     """A line that cannot be parsed becomes a row with only a ``read_error``."""
-    if shard.part is None and not _has_a_row_per_line(shard.file, options):
+    if shard.part is None and not has_a_row_per_line(shard.file, options):
         yield from _document_tables(shard.file, options)
         return
     before, schema = 0, None
@@ -108,7 +108,7 @@ def _as_written(value: object) -> str:
     return value.text if isinstance(value, WrittenFloat) else json.dumps(value, ensure_ascii=False)
 
 
-def _has_a_row_per_line(file: DataFile, options: ReadOptions) -> bool:
+def has_a_row_per_line(file: DataFile, options: ReadOptions) -> bool:
     """False for an array, and for objects that span several lines. The name's ending says nothing about it."""
     with file.open_text(options.encoding, errors="surrogateescape") as text:
         head = text.read(BLOCK_SIZE).lstrip()

@@ -25,13 +25,17 @@ class Shard:
     """A whole file, or the lines that start within one stretch of it."""
 
     file: DataFile
-    #: Which stretch of ``SHARD_BYTES``, or for Parquet which row groups.
+    #: Which bytes, or for Parquet which row groups.
     part: range | None = None
 
 
-def line_shards(file: DataFile, options: ReadOptions) -> list[Shard]:
+def can_be_cut(file: DataFile, options: ReadOptions) -> bool:
     # In other encodings, the byte of a line feed may be half of another character.
-    if not file.is_plain or not _is_utf8(options.encoding) or file.size <= SHARD_BYTES:
+    return file.is_plain and _is_utf8(options.encoding)
+
+
+def line_shards(file: DataFile, options: ReadOptions) -> list[Shard]:
+    if not can_be_cut(file, options) or file.size <= SHARD_BYTES:
         return [Shard(file)]
     return [Shard(file, range(start, start + SHARD_BYTES)) for start in range(0, file.size, SHARD_BYTES)]
 
@@ -62,8 +66,8 @@ def lines_before(shard: Shard) -> int:
     """The lines of the file before this shard. They are counted only when a message needs a line's number."""
     if shard.part is None:
         return 0
-    starts = range(0, shard.part.start, SHARD_BYTES)
-    return sum(_line_count(Shard(shard.file, range(start, start + SHARD_BYTES))) for start in starts)
+    before = range(shard.part.start)
+    return sum(_line_count(Shard(shard.file, before[start : start + SHARD_BYTES])) for start in before[::SHARD_BYTES])
 
 
 def unreadable(file: DataFile, line: int, problem: str) -> str:

@@ -12,7 +12,7 @@ from datasets.fingerprint import Hasher
 from datasets.table import MemoryMappedTable
 from datasets.utils import tqdm
 
-from hf_packing.compat.datasets import stream_of_tables
+from hf_packing.compat.datasets import stream_of_shards
 from hf_packing.core import columns as c
 from hf_packing.core.errors import printable
 from hf_packing.core.types import JsonObject
@@ -22,7 +22,7 @@ from hf_packing.io.rows.arrow_files import declared_schema
 from hf_packing.io.rows.columns import conformed, features_for, matched_names, widened
 from hf_packing.io.rows.files import FORMATS, DataFile, Files, ReadOptions, find_files
 from hf_packing.io.rows.lines import Shard
-from hf_packing.io.rows.shards import first_schema, read_tables, shards_of
+from hf_packing.io.rows.shards import first_schema, pieces_of, read_tables, shards_of
 
 #: Part of the fingerprint. Raise it when the same file would give other rows, so that caches are rebuilt.
 _READER_VERSION = 1
@@ -92,10 +92,18 @@ def _streamed(files: list[DataFile], options: ReadOptions) -> IterableDataset:
         for file in files:
             schema = widened(schema, declared_schema(file)) if file.size else schema
         arguments = {"shards": shards, "options": options, "schema": schema}
-        return stream_of_tables(_typed_tables, arguments, features_for(schema))
+        return stream_of_shards(_typed_tables, arguments, _divided, features_for(schema))
     # Later rows may bring new keys and types, so this stream has no features and yields plain dicts.
     names = tuple(name for name in schema.names if name != c.READ_ERROR)
-    return IterableDataset.from_generator(_rows, gen_kwargs={"shards": shards, "options": options, "names": names})
+    return stream_of_shards(_keyed_rows, {"shards": shards, "options": options, "names": names}, _divided, None)
+
+
+def _divided(shards: list[Shard], options: ReadOptions, **others: object) -> Iterator[dict[str, object]]:
+    yield {"shards": [piece for shard in shards for piece in pieces_of(shard, options)], "options": options, **others}
+
+
+def _keyed_rows(shards: list[Shard], options: ReadOptions, names: tuple[str, ...]) -> Iterator[tuple[int, JsonObject]]:
+    return enumerate(_rows(shards, options, names))
 
 
 def _typed_tables(shards: list[Shard], options: ReadOptions, schema: pa.Schema) -> Iterator[tuple[int, pa.Table]]:

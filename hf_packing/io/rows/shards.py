@@ -6,11 +6,11 @@ import pyarrow as pa
 
 from hf_packing.core import columns as c
 from hf_packing.core.errors import DataError
-from hf_packing.io.rows.arrow_files import arrow_tables, parquet_shards, parquet_tables
+from hf_packing.io.rows.arrow_files import arrow_tables, count_row_groups, parquet_shards, parquet_tables
 from hf_packing.io.rows.csv_files import csv_tables
 from hf_packing.io.rows.files import FORMATS, DataFile, ReadOptions
-from hf_packing.io.rows.json_files import json_shards, json_tables
-from hf_packing.io.rows.lines import Shard, line_shards, text_tables
+from hf_packing.io.rows.json_files import has_a_row_per_line, json_shards, json_tables
+from hf_packing.io.rows.lines import Shard, can_be_cut, line_shards, text_tables
 
 _READERS = {
     "json": json_tables,
@@ -21,6 +21,8 @@ _READERS = {
 }
 # A CSV cell may hold line breaks, so such a file can only be read from its start.
 _SPLITTERS = {"json": json_shards, "text": line_shards, "parquet": parquet_shards}
+_PIECES = 4
+_SMALLEST_PIECE = 2**14
 
 
 def shards_of(files: list[DataFile], options: ReadOptions) -> list[Shard]:
@@ -29,6 +31,20 @@ def shards_of(files: list[DataFile], options: ReadOptions) -> list[Shard]:
         split = _SPLITTERS.get(FORMATS[file.suffix])
         shards += split(file, options) if split else [Shard(file)]
     return shards
+
+
+def pieces_of(shard: Shard, options: ReadOptions) -> list[Shard]:
+    """A few smaller shards with the same rows, where the file can be entered in its middle."""
+    file, kind = shard.file, FORMATS[shard.file.suffix]
+    part, smallest = shard.part, 1 if kind == "parquet" else _SMALLEST_PIECE
+    if part is None and kind == "parquet" and file.is_plain and file.size:
+        part = range(count_row_groups(file))
+    elif part is None and kind in ("json", "text") and can_be_cut(file, options) and file.size:
+        part = range(file.size) if kind == "text" or has_a_row_per_line(file, options) else None
+    if not part:
+        return [shard]
+    size = max(smallest, -(-len(part) // _PIECES))
+    return [Shard(file, part[start : start + size]) for start in range(0, len(part), size)]
 
 
 def read_tables(shards: Iterable[Shard], options: ReadOptions) -> Iterator[pa.Table]:

@@ -1,0 +1,205 @@
+"""Looking into the tree of nodes behind an ``IterableDataset``, and making changed copies of it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from copy import copy, deepcopy
+
+import numpy as np
+from datasets import Dataset, DatasetInfo, IterableDataset
+from datasets.iterable_dataset import (
+    ArrowExamplesIterable,
+    BufferShuffledExamplesIterable,
+    DataSourcesShufflingDisallowed,
+    FormattedExamplesIterable,
+    MappedExamplesIterable,
+    RepeatExamplesIterable,
+    SkipExamplesIterable,
+    TakeExamplesIterable,
+)
+
+from hf_packing.compat.stage import Node, Runner, Stage, State, seed_digest
+from hf_packing.core.errors import SetupError
+
+#: What these let through depends on the order of the rows, so nothing beneath them may be reordered.
+_BY_POSITION = (SkipExamplesIterable, TakeExamplesIterable)
+
+
+def tree_of(stream: IterableDataset) -> Node:
+    """The stream's own tree, which must not be iterated or changed."""
+    return stream._ex_iterable
+
+
+def source_of(stream: IterableDataset) -> Node:
+    """A copy of the stream's tree, with a pending ``cast_column`` applied and no output format."""
+    node = stream._ex_iterable
+    if stream.features is not None and node.features != stream.features:
+        node = FormattedExamplesIterable(node, None, stream.features, stream._token_per_repo_id)
+    return _copy_tree(node)
+
+
+def stream_like(stream: IterableDataset, node: Node, info: DatasetInfo | None = None) -> IterableDataset:
+    """The rows of ``node``, with the stream's description, format and split among ranks."""
+    return IterableDataset(
+        node,
+        info=info or stream.info,
+        split=stream.split,
+        formatting=deepcopy(stream._formatting),
+        distributed=deepcopy(stream._distributed),
+        token_per_repo_id=stream._token_per_repo_id,
+    )
+
+
+def with_stage(inputs: Sequence[IterableDataset], runner: Runner, description: str) -> IterableDataset:
+    """A stream like the first of the inputs, whose rows come from the runner."""
+    if any(other._distributed != inputs[0]._distributed for other in inputs):
+        raise SetupError("these streams are split among ranks in different ways: join them first, and split the result")
+    info = inputs[0].info.copy()
+    info.features, info.description, info.splits = runner.features, description, None
+    return stream_like(inputs[0], Stage([source_of(each) for each in inputs], runner), info)
+
+
+def rank_of(stream: IterableDataset) -> tuple[int, int]:
+    """The rank and the number of ranks that ``split_dataset_by_node`` was given."""
+    split = stream._distributed
+    return (split.rank, split.world_size) if split else (0, 1)
+
+
+def formatted(node: Node, stream: IterableDataset) -> Node:
+    """The node's rows as the stream would hand them out, but not split among ranks."""
+    whole = stream_like(stream, node)
+    whole._distributed = None
+    return whole._prepare_ex_iterable_for_iteration()
+
+
+def started(node: Node, state: State | None) -> Node:
+    """A copy at its start or at ``state``. Sibling datasets share nodes, so the original is never iterated."""
+    node = _copy_tree(node)
+    node._init_state_dict()
+    if state is not None:
+        node.load_state_dict(state)
+    return node
+
+
+def walk(node: Node) -> Iterator[Node]:
+    yield node
+    for child in _children(node):
+        yield from walk(child)
+
+
+def leaves_of(node: Node) -> list[Node]:
+    return [each for each in walk(node) if not _children(each)]
+
+
+def runners_under(node: Node) -> list[Runner]:
+    return [each.runner for each in walk(node) if isinstance(each, Stage)]
+
+
+def nearest_runners(node: Node) -> list[Runner]:
+    """Those of the stages nearest to the output, looking through shuffles."""
+    if isinstance(node, Stage) and not node.runner.traits.shuffles:
+        return [node.runner]
+    return [runner for child in _children(node) for runner in nearest_runners(child)]
+
+
+def forgets_rows(node: Node) -> bool:
+    """Whether rows wait in a shuffle buffer that the node's state leaves out."""
+    if isinstance(node, BufferShuffledExamplesIterable) and node.buffer_size > 1:
+        return True
+    return not isinstance(node, Stage) and any(map(forgets_rows, _children(node)))
+
+
+def shuffle_buffers(node: Node) -> list[int]:
+    """The buffer size of each ``.shuffle()`` of ``datasets``."""
+    return [each.buffer_size for each in walk(node) if isinstance(each, BufferShuffledExamplesIterable)]
+
+
+def seeds_of(node: Node) -> list[int]:
+    """A digest of each seed by which ``shuffle`` and ``interleave_datasets`` order the rows."""
+    return [seed_digest(each.generator) for each in walk(node) if hasattr(each, "generator")]
+
+
+def runs_functions(node: Node) -> bool:
+    """Whether the rows pass through a function of the user's, which may be random."""
+    is_mapped = any(isinstance(each, MappedExamplesIterable) for each in walk(node))
+    return is_mapped or any(runner.traits.runs_function for runner in runners_under(node))
+
+
+def keeps_rows_apart(node: Node) -> bool:
+    """Whether reading it shard by shard gives the same rows as reading it whole."""
+    is_whole = any(isinstance(each, (*_BY_POSITION, RepeatExamplesIterable)) for each in walk(node))
+    return not is_whole and all(runner.traits.is_row_by_row for runner in runners_under(node))
+
+
+def with_shuffled_shards(node: Node, seed: Sequence[int]) -> Node:
+    """The node as it is, where ``take`` or ``skip`` has fixed their order."""
+    with suppress(DataSourcesShufflingDisallowed):
+        return node.shuffle_data_sources(np.random.default_rng(seed))
+    return node
+
+
+def reseeded(node: Node, number: int) -> Node:
+    """A copy with the same examples, in which every shuffle and every stage draws other random numbers."""
+    if isinstance(node, _BY_POSITION):
+        return node
+    node = node.shift_rngs(number) if hasattr(node, "shift_rngs") else node
+    return _with_children(node, lambda child: reseeded(child, number))
+
+
+def without_repeat(node: Node) -> tuple[Node, int | None]:
+    """One pass of a stream that is repeated as a whole, and the number of passes. None stands for no end."""
+    children = _children(node)
+    is_whole_stage = isinstance(node, Stage) and not node.runner.traits.is_divisible
+    if isinstance(node, _BY_POSITION) or is_whole_stage or len(children) != 1:
+        return node, 1
+    child, passes = without_repeat(children[0])
+    if isinstance(node, RepeatExamplesIterable):
+        return child, None if passes is None or node.num_times is None else passes * node.num_times
+    return _with_children(node, lambda _: child), passes
+
+
+def finely_sharded(node: Node, wanted: int) -> Node:
+    """The same rows in more shards: about ``wanted`` slices of a ``Dataset``, or what ``reshard`` makes of files."""
+
+    def sliced(node: Node) -> Node:
+        if not isinstance(node, ArrowExamplesIterable) or node.generate_tables_fn is not _FROM_DATASETS:
+            return _with_children(node, sliced)
+        datasets, slices = node.kwargs["shards"], []
+        for dataset in datasets:
+            count = min(len(dataset), -(-wanted // len(datasets)))
+            slices += [dataset.shard(count, index) for index in range(count)] if count > 1 else [dataset]
+        return ArrowExamplesIterable(_FROM_DATASETS, {**node.kwargs, "shards": slices})
+
+    node = sliced(node)
+    while 2 * node.num_shards < wanted:
+        finer = node.reshard_data_sources()
+        if finer.num_shards <= node.num_shards:
+            break
+        node = finer
+    return node
+
+
+def beneath_row_by_row_stages(node: Node, change: Callable[[Node], Node]) -> Node:
+    """Applies ``change`` to the input of the stages at the top that only convert rows."""
+    if isinstance(node, Stage) and node.runner.traits.is_row_by_row:
+        return _with_children(node, lambda child: beneath_row_by_row_stages(child, change))
+    return change(node)
+
+
+_FROM_DATASETS = Dataset._generate_tables_from_shards
+
+
+def _children(node: Node) -> list[Node]:
+    return [node.ex_iterable] if hasattr(node, "ex_iterable") else list(getattr(node, "ex_iterables", ()))
+
+
+def _with_children(node: Node, change: Callable[[Node], Node]) -> Node:
+    node = copy(node)
+    if hasattr(node, "ex_iterable"):
+        node.ex_iterable = change(node.ex_iterable)
+    if hasattr(node, "ex_iterables"):
+        node.ex_iterables = [change(child) for child in node.ex_iterables]
+    return node
+
+
+def _copy_tree(node: Node) -> Node:
+    return _with_children(node, _copy_tree)

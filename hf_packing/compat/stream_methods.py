@@ -1,0 +1,81 @@
+"""Four methods of ``IterableDataset``, wrapped. A stream that has no stage of this library behaves as before."""
+
+import warnings
+from copy import deepcopy
+from functools import cache, wraps
+from typing import Any
+
+from datasets import IterableDataset
+
+from hf_packing.compat.nodes import forgets_rows, rank_of, runners_under, stream_like
+from hf_packing.compat.repeat import FreshRepeat
+from hf_packing.compat.stage import Node, State
+from hf_packing.core.errors import SetupError
+
+_RANK = "rank"
+_LOSES_ITS_BUFFER = (
+    "the .shuffle() at the end of this stream holds rows that no state keeps, so a resume would lose them: "
+    "use hp.shuffle(stream) in its place"
+)
+
+
+@cache
+def mend_stream_methods() -> None:
+    state_of, load, repeat = IterableDataset.state_dict, IterableDataset.load_state_dict, IterableDataset.repeat
+    prepare = IterableDataset._prepare_ex_iterable_for_iteration
+
+    @wraps(state_of)
+    def state_dict(self: IterableDataset) -> State:
+        state: State = state_of(self)
+        if runners_under(self._ex_iterable):
+            state.setdefault(_RANK, list(rank_of(self)))
+            if forgets_rows(self._ex_iterable):
+                warnings.warn(_LOSES_ITS_BUFFER, stacklevel=2)
+        return state
+
+    @wraps(load)
+    def load_state_dict(self: IterableDataset, state_dict: State) -> None:
+        load(self, state_dict)
+        if state_dict and runners_under(self._ex_iterable):
+            # `datasets` ignores a state from another epoch in silence.
+            if not self.epoch:
+                self.set_epoch(state_dict["epoch"])
+            # `StatefulDataLoader` asks its workers before they start, and must not be given the stream's beginning.
+            if self.epoch == state_dict["epoch"]:
+                self._state_dict = deepcopy(state_dict)
+
+    @wraps(prepare)
+    def _prepare_ex_iterable_for_iteration(self: IterableDataset, *arguments: Any, **keywords: Any) -> Node:
+        saved = self._starting_state_dict
+        if not saved or saved["epoch"] != self.epoch or not runners_under(self._ex_iterable):
+            return prepare(self, *arguments, **keywords)
+        _check_resumable(self, saved)
+        try:
+            return prepare(self, *arguments, **keywords)
+        except (KeyError, IndexError) as error:
+            raise SetupError(
+                "this state was saved from a stream with other steps, or with another number of ranks"
+            ) from error
+
+    @wraps(repeat)
+    def repeat_afresh(self: IterableDataset, num_times: int | None) -> IterableDataset:
+        if any(runner.traits.is_seeded for runner in runners_under(self._ex_iterable)):
+            return stream_like(self, FreshRepeat(self._ex_iterable, num_times))
+        return repeat(self, num_times)
+
+    IterableDataset.state_dict = state_dict
+    IterableDataset.load_state_dict = load_state_dict
+    IterableDataset._prepare_ex_iterable_for_iteration = _prepare_ex_iterable_for_iteration
+    IterableDataset.repeat = repeat_afresh
+
+
+def _check_resumable(stream: IterableDataset, saved: State) -> None:
+    if forgets_rows(stream._ex_iterable):
+        raise SetupError(_LOSES_ITS_BUFFER)
+    rank, ranks = rank_of(stream)
+    saved_rank, saved_ranks = saved.get(_RANK, (rank, ranks))
+    if (saved_rank, saved_ranks) != (rank, ranks):
+        raise SetupError(
+            f"this state was saved by rank {saved_rank} of {saved_ranks}, and this is rank {rank} of {ranks}: "
+            "resume with the same number of ranks, each from its own state"
+        )
