@@ -137,13 +137,15 @@ def assert_resumes(make, epoch=0, every=1, plain=lambda row: row):
     return rows
 
 
-def on_two_ranks(program):
+def on_two_ranks(program, dies_of=None):
     """Runs it in two processes of one gloo group. It is given `rank`, and leaves what it found in `results`."""
     before = """
     import json, os, socket, sys, torch, hf_packing as hp
 
     os.environ["GLOO_SOCKET_IFNAME"] = socket.if_nameindex()[0][1]  # loopback
     rank, port = map(int, sys.argv[1:])
+    os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     torch.distributed.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
     """
     after = """
@@ -155,4 +157,8 @@ def on_two_ranks(program):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     processes = [start_python(before + program + after, rank, port) for rank in range(2)]
+    if dies_of is not None:
+        errors = [process.communicate(timeout=240)[1] for process in processes]
+        assert -dies_of in [process.returncode for process in processes], errors
+        return None
     return [json.loads(finish(process).splitlines()[-1]) for process in processes]

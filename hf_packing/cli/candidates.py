@@ -40,7 +40,7 @@ def examples_of(dataset: Dataset) -> Examples:
         raise SetupError("these rows are batches, which cannot be packed")
     sample = cached_sample(dataset)
     target_limit = MAX_PACK_TOKENS if TARGET in declared_label_sequences(sample.survey) else None
-    packer = Packer(sample, PackOptions(PlanOptions(MAX_PACK_TOKENS, max_target_length=target_limit)))
+    packer = Packer.for_sample(sample, PackOptions(PlanOptions(MAX_PACK_TOKENS, max_target_length=target_limit)))
     return find_all(Source(dataset.data.table.to_batches()), row_selection(dataset), packer, Ledger())
 
 

@@ -15,6 +15,7 @@ from hf_packing.cli import candidates
 from hf_packing.cli.choice import Choice, Cutting
 from hf_packing.cli.encoding import Opened, encoded, encoded_split, main_split, open_inputs, split_names
 from hf_packing.cli.inputs import Input
+from hf_packing.cli.mixing import Mixing
 from hf_packing.cli.outputs import FORMATS, write_splits
 from hf_packing.cli.plot import save_plot
 from hf_packing.cli.preview import LEGEND, show_row
@@ -31,6 +32,7 @@ from hf_packing.io.on_ray.sources import FileSource
 from hf_packing.io.rows.files import find_files
 from hf_packing.io.scratch import scratch_folder
 from hf_packing.planning.plan import STRATEGIES, PlanOptions
+from hf_packing.planning.recipe import UNITS
 from hf_packing.reporting.collect import report
 from hf_packing.reporting.report import Report
 from hf_packing.templates.seq2seq import Seq2SeqTemplate
@@ -61,6 +63,14 @@ def pack(
     multiple_of: Annotated[int, Option(help="Make the number of packs divisible by this.")] = 1,
     max_target_length: Annotated[int | None, Option(help="For pairs; by default --max-length.")] = None,
     keep_column: Annotated[list[str] | None, Option(help="A column to keep for each example. May be repeated.")] = None,
+    drop_last: Annotated[bool, Option("--drop-last", help="With wrap, drop a short last pack.")] = False,
+    shares: Annotated[
+        str | None, Option(help="Mix the inputs by tokens: one number for each, such as 60,30,10, or size.")
+    ] = None,
+    share_by: Annotated[str, Option(help=f"What the shares count: {' or '.join(UNITS)}.")] = "tokens",
+    total_tokens: Annotated[int | None, Option(help="Where the mixture ends; by default once all is seen.")] = None,
+    temperature: Annotated[float, Option(help="Above 1, the shares grow more even.")] = 1.0,
+    max_passes: Annotated[int | None, Option(help="How often an input may be gone through.")] = None,
     num_proc: NumProc = None,
     engine: Annotated[str, Option(help="local, or ray for files.")] = "local",
     ray_address: Annotated[
@@ -81,6 +91,9 @@ def pack(
     check_choice("--format", kind, ("parquet",) if on_ray else FORMATS)
     if output is None and (repo is None or on_ray):
         raise SetupError("pass --output" + ("" if on_ray else ", --push-to-hub, or both"))
+    mixing = Mixing.of(source.places, shares, total_tokens, seed, share_by, temperature, max_passes)
+    if on_ray and (mixing or drop_last):
+        raise SetupError("--shares and --drop-last need --engine local")
     if ray_address and not on_ray:
         raise SetupError("--ray-address needs --engine ray")
     if output is not None and any(path.resolve().is_relative_to(output.resolve()) for path in source.local_paths()):
@@ -111,8 +124,10 @@ def pack(
                 work = scratch.enter_context(scratch_folder(folder and folder.parent.parent))
                 packed = {}
                 for number, split in enumerate(split_names(inputs)):
-                    rows = encoded_split(inputs, split, num_proc, keep_column or ())
-                    packed[split] = _settled(pack_rows(rows, max_length, **options), work / str(number))
+                    rows = encoded_split(inputs, split, num_proc, keep_column or (), mixing)
+                    packed[split] = _settled(
+                        pack_rows(rows, max_length, drop_last=drop_last, **options), work / str(number)
+                    )
                 reports = {split: report(dataset) for split, dataset in packed.items()}
             if folder is not None:
                 write_splits(packed, folder, kind)

@@ -8,6 +8,7 @@ from datasets import Dataset, IterableDataset, concatenate_datasets
 
 from hf_packing.cli.choice import Choice, Cutting, announcement, column_names
 from hf_packing.cli.inputs import Input, Splits
+from hf_packing.cli.mixing import Mixing
 from hf_packing.core.errors import SetupError, printable
 from hf_packing.templates.base import Template
 from hf_packing.templates.seq2seq import Seq2SeqTemplate
@@ -57,10 +58,16 @@ def main_split(inputs: list[Opened]) -> str:
 
 
 def encoded_split(
-    inputs: list[Opened], split: str, num_proc: int | None, keep: Sequence[str] = ()
+    inputs: list[Opened], split: str, num_proc: int | None, keep: Sequence[str] = (), mixing: Mixing | None = None
 ) -> Dataset | IterableDataset:
-    """The encoded rows of all inputs that have this split, one input after the other."""
+    """The encoded rows of all inputs that have this split, one input after the other. Only ``train`` is mixed."""
     parts = [encoded(item.splits[split], item.template, num_proc, keep) for item in inputs if split in item.splits]
+    if mixing is not None and (split == "train" or len(split_names(inputs)) == 1):
+        if len(parts) < len(inputs):
+            raise SetupError(f"--shares needs the split {split!r} in every input")
+        return mixing.mix(parts)
+    if mixing is not None and "train" not in split_names(inputs):
+        raise SetupError(f"--shares mixes the train split: choose among {split_names(inputs)} with --split")
     return parts[0] if len(parts) == 1 else concatenate_datasets(parts)
 
 

@@ -31,6 +31,8 @@ IS_FILLER = "is_filler"
 BUCKET_LENGTH = "bucket_length"
 BUCKET_TARGET_LENGTH = "bucket_target_length"
 BUCKET_SIZE = "bucket_size"
+#: These have one value for a whole bucket.
+BUCKET_SHAPES = (BUCKET_LENGTH, BUCKET_TARGET_LENGTH, BUCKET_SIZE)
 
 DROP_REASON = "drop_reason"
 TRUNCATED_TOKENS = "truncated_tokens"

@@ -1,4 +1,4 @@
-"""The state of a stream's stage, and that of a sampler."""
+"""The state of a stream's stage, of a sampler, and of a trainer's data."""
 
 import json
 from collections import Counter
@@ -11,6 +11,8 @@ from hf_packing.stored.record import Record
 #: The fields of a stage's state that its job fills in. Saved, they are strings, which ``datasets`` never copies.
 CHECKPOINT_FIELDS = ("position", "books", "ready", "carry")
 _PROGRESS_FIELDS = ("windows", "ended", "numbers", "waits")
+#: For each stretch of an epoch that ran on one number of ranks: that number, and the steps taken.
+Parts = list[tuple[int, int]]
 _SAMPLER_FIELDS = ("format_version", "planner_version", "options", "epoch", "yielded")
 
 
@@ -71,13 +73,17 @@ class Progress:
         return cls(record, **known, unknown=unknown)
 
 
-def sampler_state(options: Stored, planner_version: int, epoch: int, yielded: int, unknown: Stored) -> Stored:
-    values = (FORMAT_VERSION, planner_version, dict(options), epoch, yielded)
+def sampler_state(options: Stored, planner_version: int, epoch: int, parts: Parts, unknown: Stored) -> Stored:
+    """An epoch of several parts has lists for ``num_replicas`` and ``yielded``, which an earlier release refuses."""
+    ranks, steps = parts[0] if len(parts) == 1 else map(list, zip(*parts, strict=True))
+    values = (FORMAT_VERSION, planner_version, {**options, "num_replicas": ranks}, epoch, steps)
     return dict(zip(_SAMPLER_FIELDS, values, strict=True)) | unknown
 
 
-def read_sampler_state(state: Stored, options: Stored, defaults: Stored, planner_version: int) -> tuple[Stored, Stored]:
-    """The known and the unknown fields. Raises unless the epoch would be planned again as it was."""
+def read_sampler_state(
+    state: Stored, options: Stored, defaults: Stored, planner_version: int
+) -> tuple[int, Parts, Stored]:
+    """The epoch, its parts so far, and the unknown fields. Raises unless the epoch would be planned again as it was."""
     known, unknown = known_and_unknown(upgraded(state, "sampler state"), _SAMPLER_FIELDS)
     if known["planner_version"] != planner_version:
         raise DataError(
@@ -87,4 +93,23 @@ def read_sampler_state(state: Stored, options: Stored, defaults: Stored, planner
     changes = changed_options(known["options"], options, defaults)
     if changes:
         raise SetupError(f"this state was saved with other {', '.join(changes)}")
-    return known, unknown
+    ranks, steps = known["options"].get("num_replicas", 1), known["yielded"]
+    parts = list(zip(ranks, steps, strict=True)) if isinstance(ranks, list) else [(ranks, steps)]
+    return known["epoch"], parts, unknown
+
+
+def feed_state_name(process: int) -> str:
+    """Of the file in a trainer's checkpoint."""
+    return f"hf_packing_data_{process}.json"
+
+
+def feed_state(settings: Stored, position: Stored | None, counts: Counter[str]) -> Stored:
+    return {"format_version": FORMAT_VERSION, "settings": settings, "position": position, "counts": counts}
+
+
+def read_feed_state(state: Stored, settings: Stored) -> tuple[str, Stored | None, Counter[str]]:
+    """The first setting that differs, in words, or else nothing; and the position and the counts."""
+    state = upgraded(state, "data state")
+    changes = changed_options(state["settings"], settings, settings)
+    words = [f"another value for {name!r}: {value!r} (now {settings[name]!r})" for name, value in changes.items()]
+    return words[0] if words else "", state["position"], Counter(state["counts"])

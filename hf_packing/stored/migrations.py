@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 
 #: A JSON object.
 Stored = dict[str, Any]
-Kind = Literal["dataset", "schema", "manifest", "stream state", "sampler state"]
+Kind = Literal["dataset", "schema", "manifest", "stream state", "sampler state", "data state"]
 
 #: What a field means where it is missing, because it was added later. The counts of a ledger default to zero.
 _ADDED_FIELDS: dict[Kind, Stored] = {"sampler state": {"planner_version": 1}}

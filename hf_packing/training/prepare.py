@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 from transformers import PreTrainedModel, Trainer
 
-from hf_packing.compat.trainer import introduce_collators
+from hf_packing.compat.trainer import introduce_collators, undo_overrides
 from hf_packing.core.errors import SetupError
 from hf_packing.training.isolation.architecture import checked_behaviour, refuse_virtual_tokens
 from hf_packing.training.isolation.install import Installation, install, installation_of, uninstall
@@ -23,6 +23,9 @@ def prepare(target: _Target, *, share_prefixes: bool | None = None) -> _Target:
     Each example of a pack runs as it would alone, and a prefix that several share is computed once. A batch counts as
     packs if its ``position_ids`` restart. A trainer's models also skip padding, and the output layer skips positions
     that are not trained. ``generate`` and ``save_pretrained`` work as before.
+
+    ``Trainer`` and ``SFTTrainer`` also get loaders that use each example once on any number of ranks, pack each epoch
+    afresh, resume a stream exactly, and give one result for each example in evaluation.
 
     It is safe to repeat, and ``PackedCollator(model)`` calls it. Raises ``IsolationError`` for a model whose examples
     cannot be kept apart.
@@ -44,7 +47,7 @@ def prepare(target: _Target, *, share_prefixes: bool | None = None) -> _Target:
 def unprepare(target: _Target) -> _Target:
     """Undo ``prepare``. Returns ``target``."""
     if isinstance(target, Trainer):
-        adapt.ask_for_everything(target)
+        undo_overrides(target)
     for model in adapt.models_of(target) if isinstance(target, Trainer) else [target]:
         uninstall(_transformers_model(model))
     return target
@@ -78,7 +81,12 @@ def _prepare_trainer(trainer: Trainer, share_prefixes: bool | None) -> None:
             uninstall(inner)
             install(inner, installation.behaviour, installation.options)
             raise
+    undo_overrides(trainer)
     adapt.ask_only_for_the_loss(trainer)
+    if trl.is_sft(trainer) or not trl.is_from_trl(trainer):  # TRL's other trainers have rows of their own kinds
+        from hf_packing.training.trainers.run import attach  # it needs accelerate, which a model alone does not
+
+        attach(trainer)
 
 
 def enable_packed_pairs(model: torch.nn.Module) -> torch.nn.Module:

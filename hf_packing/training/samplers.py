@@ -43,41 +43,72 @@ class _EpochSampler:
         ledger.warn()
         self._rows, self._sizes = np.flatnonzero(usable), sizes[usable]
         digest = hashlib.sha256(sizes.astype("<i8").tobytes()).hexdigest()[:16]
-        self._options = {**options, "sizes": digest, "num_replicas": self.num_replicas, "seed": self.seed}
-        self._planned: tuple[int, list[Ints]] | None = None
+        self._options = {**options, "sizes": digest, "seed": self.seed}
+        #: For each earlier part of this epoch that ran on another number of ranks: that number, and its steps.
+        self._earlier: list[tuple[int, int]] = []
+        self._planned: tuple[object, list[Ints]] | None = None
         self._start = self._yielded = 0
+        self._is_resuming = False
 
-    def _plan(self, seed: tuple[int, int]) -> list[Ints]:
+    def _plan(self, seed: tuple[int, int], ranks: int) -> list[Ints]:
+        """An epoch's batches, step by step: the first ``ranks`` are the first step."""
         raise NotImplementedError
 
     def _batches(self) -> list[Ints]:
-        if self._planned is None or self._planned[0] != self.epoch:
-            self._planned = self.epoch, self._plan((self.seed, self.epoch))
+        """This rank's, after the earlier parts of the epoch."""
+        key = (self.epoch, tuple(self._earlier))
+        if self._planned is None or self._planned[0] != key:
+            counts = [*(ranks for ranks, _ in self._earlier), self.num_replicas]
+            batches = self._plan((self.seed, self.epoch), counts[0])
+            for (ranks, steps), next_ranks in zip(self._earlier, counts[1:], strict=True):
+                batches = _dealt_anew(batches[ranks * steps :], next_ranks)
+            self._planned = key, batches[self.rank :: self.num_replicas]
         return self._planned[1]
 
     def set_epoch(self, epoch: int) -> None:
         if check_int("epoch", epoch, minimum=0) != self.epoch:
-            self.epoch, self._start, self._yielded = int(epoch), 0, 0
+            self.epoch, self._start, self._yielded, self._earlier = int(epoch), 0, 0, []
 
     def __len__(self) -> int:
-        return len(self._batches())
+        return sum(steps for _, steps in self._earlier) + len(self._batches())
 
     def __iter__(self) -> Iterator[list[int]]:
-        self._yielded, self._start = self._start, 0
+        if not self._is_resuming:
+            self._earlier = []
+        self._yielded, self._start, self._is_resuming = self._start, 0, False
         for batch in self._batches()[self._yielded :]:
             self._yielded += 1
             yield self._rows[batch].tolist()
 
     def state_dict(self) -> Stored:
         """The same on every rank. It counts batches handed out, which a plain DataLoader's workers ask for early."""
-        return sampler_state(self._options, PLANNER_VERSION, self.epoch, self._yielded, self._unknown_fields or {})
+        parts = [*self._earlier, (self.num_replicas, self._yielded)]
+        return sampler_state(self._options, PLANNER_VERSION, self.epoch, parts, self._unknown_fields or {})
 
     def load_state_dict(self, state: Stored) -> None:
-        """Raises ``SetupError`` for a state of other options, and ``DataError`` for one of a later release."""
+        """The state may come from another number of ranks. The rest of its epoch is then dealt out anew.
+
+        Raises ``SetupError`` for a state of other options, and ``DataError`` for one of a later release.
+        """
         defaults = defaults_of(type(self)) | {"by": repr(None)}
-        state, self._unknown_fields = read_sampler_state(state, self._options, defaults, PLANNER_VERSION)
-        self.epoch = state["epoch"]
-        self._start = self._yielded = state["yielded"]
+        self.epoch, parts, self._unknown_fields = read_sampler_state(state, self._options, defaults, PLANNER_VERSION)
+        self._start = self._yielded = parts.pop()[1] if parts[-1][0] == self.num_replicas else 0
+        self._earlier, self._is_resuming = parts, True
+        self._batches()
+
+
+def _dealt_anew(batches: list[Ints], ranks: int) -> list[Ints]:
+    """The same examples in the same order, with batches halved until every rank has as many."""
+    if not batches:
+        return []
+    examples, offsets = np.concatenate(batches), offsets_of(np.array([len(batch) for batch in batches]))
+    extra = -len(batches) % ranks
+    if len(batches) + extra > len(examples):
+        raise DataError(
+            f"the {len(examples)} examples left in this epoch cannot be shared evenly by {ranks} ranks: "
+            "finish it on the earlier number of ranks, or go on with the next epoch"
+        )
+    return np.split(examples, spread(offsets, extra)[1:-1])
 
 
 def _lengths(lengths: ArrayLike, name: str = "lengths") -> Ints:
@@ -110,14 +141,11 @@ class PackSampler(_EpochSampler):
         super().__init__(sizes, {"max_length": self._planning.max_length}, num_replicas, rank, seed)
         self._batches()
 
-    def _plan(self, seed: tuple[int, int]) -> list[Ints]:
+    def _plan(self, seed: tuple[int, int], ranks: int) -> list[Ints]:
         plan = make_plan({TOKENS: self._sizes}, self._planning, seed)
-        offsets = spread(plan.offsets, -len(plan) % self.num_replicas)
-        limit, shuffler = self._planning.max_length, Shuffler((*seed, 1))
-        return [
-            step[self.rank]
-            for step in level_steps(self._sizes, plan.indices, offsets, self.num_replicas, limit, shuffler)
-        ]
+        offsets = spread(plan.offsets, -len(plan) % ranks)
+        steps = level_steps(self._sizes, plan.indices, offsets, ranks, self._planning.max_length, Shuffler((*seed, 1)))
+        return [pack for step in steps for pack in step]
 
 
 class BucketSampler(_EpochSampler):
@@ -161,17 +189,17 @@ class BucketSampler(_EpochSampler):
             self._sides = self._buckets = padded_shapes(self._sides, fit_shapes(self._sides, num_buckets), max_tokens)
         self._batches()
 
-    def _plan(self, seed: tuple[int, int]) -> list[Ints]:
+    def _plan(self, seed: tuple[int, int], ranks: int) -> list[Ints]:
         # Under a token budget the count depends on the jitter, so the count without it is the one to keep.
         shuffler = Shuffler(seed)
         steady = self._draw(shuffler, jitter=not self._limits.max_tokens)
-        count = len(steady.room) + -len(steady.room) % self.num_replicas
+        count = len(steady.room) + -len(steady.room) % ranks
         draws = (self._draw(shuffler, jitter=True) for _ in range(_DRAWS if self._limits.max_tokens else 0))
         indices, offsets, room = next((draw for draw in draws if len(draw.room) <= count), steady)
         ledger = Ledger(rows=len(self._rows))
         ledger.drop(c.LAST_BATCH, np.delete(self._rows, indices))
         ledger.warn()
-        return np.split(indices, spread(offsets, count - len(room))[1:])[:-1][self.rank :: self.num_replicas]
+        return np.split(indices, spread(offsets, count - len(room))[1:])[:-1]
 
     def _draw(self, shuffler: Shuffler, jitter: bool) -> Batches:
         batches = plan_batches(self._buckets, self._sides, self._limits, shuffler, jitter)

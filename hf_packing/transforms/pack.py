@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from datasets import ClassLabel, Dataset, IterableDataset
+from datasets import ClassLabel, Dataset, Features, IterableDataset
 
 from hf_packing.compat.stage import Traits
 from hf_packing.core import columns as c
@@ -97,11 +97,11 @@ def pack(
     def on_dataset(rows: Dataset, cache: Caching) -> Dataset:
         if not plan.keeps_order:
             warn_of_lost_schedule(rows, "pack", "pack mixture.to_iterable_dataset(), or pass strategy='sequential'")
-        return grouped_dataset(rows, lambda: Packer(cached_sample(rows), options), options.flat(), cache)
+        return grouped_dataset(rows, lambda: Packer.for_sample(cached_sample(rows), options), options.flat(), cache)
 
     def on_stream(rows: IterableDataset) -> IterableDataset:
         def job() -> WindowJob:
-            packer = Packer(stream_sample(rows, min(buffer_size, SAMPLE_ROWS)), options)
+            packer = Packer.for_sample(stream_sample(rows, min(buffer_size, SAMPLE_ROWS)), options)
             return WindowJob(packer, {**options.flat(), "buffer_size": buffer_size}, defaults_of(pack), rows)
 
         return stream_of([rows], job, Traits(is_seeded=True))
@@ -157,8 +157,8 @@ class Packer(Grouper):
 
     unit = "packs"
 
-    def __init__(self, sample: Sample, options: PackOptions) -> None:
-        super().__init__(_schema_for(sample, options), sample.features)
+    def __init__(self, schema: Schema, features: Features, options: PackOptions) -> None:
+        super().__init__(schema, features)
         self.options = options
         self.shares_prefixes = bool(options.share_prefixes)
         self.budget = replace(options.plan.budget, shares_prefixes=self.shares_prefixes)
@@ -169,6 +169,10 @@ class Packer(Grouper):
             options.plan.check_strategy_for("bundles of examples")
             if options.overflow == "split":
                 raise SetupError('overflow="split" would part the examples of a bundle; use "drop" or "truncate"')
+
+    @classmethod
+    def for_sample(cls, sample: Sample, options: PackOptions) -> "Packer":
+        return cls(_schema_for(sample, options), sample.features, options)
 
     @property
     def declared(self) -> Schema:
@@ -252,7 +256,7 @@ class Packer(Grouper):
             record.facts.pop("lower_bound", None)
             return groups[:-1]
         try:
-            return _spread(groups, -(emitted + len(groups)) % self.options.multiple_of)
+            return spread_groups(groups, -(emitted + len(groups)) % self.options.multiple_of)
         except DataError as error:
             if not emitted:
                 raise
@@ -276,7 +280,7 @@ def _schema_for(sample: Sample, options: PackOptions) -> Schema:
     return schema_for_packing(sample.survey, keep, label_sequence, mask_first, limited)
 
 
-def _spread(groups: Groups, extra: int) -> Groups:
+def spread_groups(groups: Groups, extra: int) -> Groups:
     """So many more packs, with no bundle parted."""
     bundles = groups.examples.bundles
     if bundles is None:

@@ -282,3 +282,17 @@ def test_turns_variables_and_ignored_columns(cli):
     cli(f"{command} --ignore-column image --chat-template template.jinja {variables}")
     (text,) = texts(load_from_disk("out"))
     assert text.startswith("NA 007 ") and text.count("assistant") == 1 and text.endswith("b <|im_end|>")
+
+
+@pytest.mark.parametrize("streaming", ["", "--streaming"])
+def test_inputs_are_mixed_by_share(cli, streaming):
+    write("short.jsonl", jsonl([{"text": "a"}] * 30))
+    write("long.csv", "text\n" + "b b b b b\n" * 4)
+    line = f"pack short.jsonl long.csv --tokenizer base --max-length 12 --output out {streaming}"
+    out, _ = cli(f"{line} --shares 25,75 --total-tokens 96 --format parquet --json")
+    sources = json.loads(out)["sources"]
+    assert {name: source["tokens"] for name, source in sources.items()} == {"short.jsonl": 24, "long.csv": 72}
+    assert sources["long.csv"]["passes"] == 3 and hp.report(hp.load_packed("out", split="train")).sources == sources
+    cli(f"{line} --shares 1,2,3", fails="3 numbers for the 2 inputs")
+    cli(f"{line} --shares half,half", fails="takes numbers")
+    cli(f"{line} --total-tokens 9", fails="need --shares")

@@ -55,8 +55,36 @@ def test_resume(name):
     resumed.load_state_dict(state)
     resumed.set_epoch(2)
     assert head + list(resumed) == head + list(iterator) == list(resumed)
-    with pytest.raises(hp.SetupError, match="other num_replicas"):
-        SAMPLERS[name](num_replicas=2).load_state_dict(state)
+    with pytest.raises(hp.SetupError, match="other seed"):
+        SAMPLERS[name](seed=2).load_state_dict(state)
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+@pytest.mark.parametrize("counts", [(2, 3), (4, 1), (1, 2, 2, 3)])
+def test_resume_on_another_number_of_ranks(name, counts):
+    state, seen = None, []
+    for part, count in enumerate(counts, 1):
+        samplers = [SAMPLERS[name](num_replicas=count, rank=rank) for rank in range(count)]
+        for sampler in samplers:
+            sampler.set_epoch(1)
+            if state:
+                sampler.load_state_dict(state)
+        shares = [list(itertools.islice(sampler, None if part == len(counts) else 2)) for sampler in samplers]
+        assert len(set(map(len, shares))) == len(set(map(len, samplers))) == 1
+        seen += [row for share in shares for batch in share for row in batch]
+        state = through_json(samplers[-1].state_dict())
+    assert sorted(seen) == sorted(row for batch in SAMPLERS[name]() for row in batch)
+    samplers[0].set_epoch(2)
+    fresh = SAMPLERS[name](num_replicas=counts[-1])
+    fresh.set_epoch(2)
+    assert list(samplers[0]) == list(fresh)
+
+
+def test_too_few_examples_are_left_for_more_ranks():
+    sampler = hp.PackSampler([8] * 4, 8)
+    list(itertools.islice(sampler, 3))
+    with pytest.raises(hp.DataError, match="1 examples left"):
+        hp.PackSampler([8] * 4, 8, num_replicas=2).load_state_dict(sampler.state_dict())
 
 
 def test_resume_in_a_stateful_dataloader():

@@ -22,14 +22,23 @@ FirstRows = Callable[[Node, int], Chunk]
 
 def origin_of(node: Node, first_rows: Chunk) -> Stored:
     """The seeds that order the stream, what encoded its first rows, and a digest of each of those."""
-    head = first_rows[:_ROWS]
-    rows = head.to_pylist() if isinstance(head, pa.Table) else head
+    rows = _as_dicts(first_rows[:_ROWS])
     stamps = [row[c.ENCODED_WITH] for row in rows if isinstance(row.get(c.ENCODED_WITH), str)]
     return {
         "seeds": seeds_of(node),
         "encoded_with": Stamp.parse(stamps[0]).identity if stamps else {},
-        "first_rows": [_digest(row) for row in rows],
+        "first_rows": digests_of(rows),
     }
+
+
+def identity_of(node: Node, read: FirstRows) -> Stored:
+    """What must agree between ranks that share a stream out by its shards."""
+    leaves = [leaf for leaf in leaves_of(node)[:_ROWS] if _repeats(leaf, read)]
+    return {"seeds": seeds_of(node), "shards": node.num_shards, "rows": [digests_of(read(x, _ROWS)) for x in leaves]}
+
+
+def digests_of(rows: Chunk) -> list[int]:
+    return [_digest(row) for row in _as_dicts(rows)]
 
 
 def check_origin(saved: Stored, node: Node, read: FirstRows, needs_same_rows: bool) -> None:
@@ -71,6 +80,10 @@ def _other_rows() -> SetupError:
 
 def _repeats(node: Node, read: FirstRows) -> bool:
     return origin_of(node, read(node, _ROWS)) == origin_of(node, read(node, _ROWS))
+
+
+def _as_dicts(rows: Chunk) -> list[JsonObject]:
+    return list(rows.to_pylist() if isinstance(rows, pa.Table) else rows)
 
 
 def _digest(row: JsonObject) -> int:

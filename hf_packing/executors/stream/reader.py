@@ -39,7 +39,7 @@ class Reader:
         place = place or {"state": None, "skip": 0, "row": 0}
         self._origin: Stored | None = place.get("origin")
         if self._origin is not None:
-            check_origin(self._origin, node, _first_rows_by_row if by_row else _first_rows, needs_same_rows)
+            check_origin(self._origin, node, _first_rows_by_row if by_row else first_rows, needs_same_rows)
         # A shuffle buffer is not in its own state, but it fills the same way when the stream is read from its start.
         self._replays = forgets_rows(node)
         if self._replays and place["row"]:
@@ -109,10 +109,10 @@ def as_text(places: object) -> str:
     return json.dumps(places, default=lambda value: value.tolist())
 
 
-def _first_rows(node: Node, count: int, by_row: bool = False) -> Chunk:
+def first_rows(node: Node, count: int, by_row: bool = False) -> Chunk:
     with closing(Reader(node, by_row=by_row)) as reader:
         return reader.read(count)
 
 
 def _first_rows_by_row(node: Node, count: int) -> Chunk:
-    return _first_rows(node, count, by_row=True)
+    return first_rows(node, count, by_row=True)

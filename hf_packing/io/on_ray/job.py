@@ -109,7 +109,7 @@ def _from_first_rows(
         batch = one_batch(table)
         if has_tokens(batch) or len(batch) < count or count >= MAX_LEADING_FAILURES:
             features = encoder.features if encoder else Features.from_arrow_schema(table.schema)
-            return encoder, Packer(Sample(batch, features, Survey.of_batch(batch)), options)
+            return encoder, Packer.for_sample(Sample(batch, features, Survey.of_batch(batch)), options)
         count *= 10
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from hf_packing.compat.trainer import TrainerHooks, introduce_collators
+from hf_packing.compat.trainer import introduce_collators
 from hf_packing.core import columns as c
 from hf_packing.core.errors import MAX_PACK_TOKENS, DataError, check_choice, check_optional_int
 from hf_packing.core.ragged import Ints, Numbers
@@ -27,8 +27,7 @@ from hf_packing.training.collators.rows import (
 )
 from hf_packing.training.collators.weights import settle_weights
 from hf_packing.training.isolation.tensors import PackedIds
-
-_SHAPE_COLUMNS = (c.BUCKET_LENGTH, c.BUCKET_TARGET_LENGTH, c.BUCKET_SIZE)
+from hf_packing.training.trainers.hooks import PaddingHooks
 
 
 class PaddingCollator:
@@ -59,9 +58,8 @@ class PaddingCollator:
         self._pad_is_only_padding = tokenizer.pad_token_id not in (None, tokenizer.eos_token_id, tokenizer.unk_token_id)
         introduce_collators()
 
-    def _hooks(self) -> TrainerHooks:
-        """Without its boundaries, a pack would pass for one example."""
-        return TrainerHooks([c.SEQ_LENGTHS, c.POSITION_IDS, c.LOSS_WEIGHTS])
+    def _hooks(self) -> PaddingHooks:
+        return PaddingHooks()
 
     def __call__(self, rows: Sequence[Row] | Row) -> dict[str, torch.Tensor]:
         given = [rows] if isinstance(rows, Mapping) else rows
@@ -121,7 +119,7 @@ class PaddingCollator:
 def _examples_in(row: Row) -> list[Row]:
     ids = row.get(c.INPUT_IDS)
     if ids is not None and len(ids) and np.ndim(ids[0]):
-        columns = {name: values for name, values in row.items() if name not in _SHAPE_COLUMNS}
+        columns = {name: values for name, values in row.items() if name not in c.BUCKET_SHAPES}
         return [{name: values[index] for name, values in columns.items()} for index in range(len(ids))]
     if ids is not None and _count_examples(row) > 1:
         raise DataError("a row holds several examples, which would see each other: use PackedCollator, or hp.unpack")

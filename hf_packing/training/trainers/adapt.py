@@ -1,5 +1,6 @@
 """Preparing a trainer's models. Its own batches and its own loss stay as they are."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, Trainer
 
-from hf_packing.compat.trainer import hooks_of
+from hf_packing.compat.trainer import hooks_of, override
 from hf_packing.core import columns as c
 from hf_packing.core.errors import SetupError
 from hf_packing.training.collators.rows import Batch
@@ -35,16 +36,16 @@ def refuse_lost_weights(trainer: Trainer) -> None:
 def ask_only_for_the_loss(trainer: Trainer) -> None:
     """Only ``Trainer``'s own step is known not to look at the logits. TRL's ask for what they need by themselves."""
     if type(trainer).compute_loss is Trainer.compute_loss and "compute_loss" not in vars(trainer):
-        trainer.compute_loss = partial(_compute_loss, trainer)
-
-
-def ask_for_everything(trainer: Trainer) -> None:
-    if getattr(vars(trainer).get("compute_loss"), "func", None) is _compute_loss:
-        del trainer.compute_loss
+        override(trainer, "compute_loss", partial(_compute_loss, trainer))
 
 
 def _compute_loss(
-    trainer: Trainer, model: torch.nn.Module, inputs: Batch, return_outputs: bool = False, **options: Any
+    trainer: Trainer,
+    compute_loss: Callable[..., Any],
+    model: torch.nn.Module,
+    inputs: Batch,
+    return_outputs: bool = False,
+    **options: Any,
 ) -> Any:
     has_own_loss = trainer.label_smoother is not None or trainer.compute_loss_func is not None
     # With a wrapper of the user's around it, the prepared model might not be what gets the argument.
@@ -55,4 +56,4 @@ def _compute_loss(
     mask = inputs.get(c.ATTENTION_MASK) if has_own_loss else None
     reads_padding = getattr(mask, "ndim", 0) == 2 and not is_padding_only(mask != 0, inputs.get(c.LABELS))
     with declined() if reads_padding else nullcontext():
-        return Trainer.compute_loss(trainer, model, inputs, return_outputs, **options)
+        return compute_loss(model, inputs, return_outputs, **options)

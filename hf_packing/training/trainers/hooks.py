@@ -1,18 +1,30 @@
-"""What ``Trainer`` must do differently on the batches of ``PackedCollator``."""
+"""What ``Trainer`` must do differently on the batches of this library's collators."""
 
 from collections.abc import Sequence
 
 import torch
 from transformers import Trainer
 
-from hf_packing.compat.trainer import TrainerHooks
+from hf_packing.compat.trainer import Loading, TrainerHooks
 from hf_packing.core import columns as c
-from hf_packing.core.errors import IsolationError, SetupError
+from hf_packing.core.errors import IsolationError
 from hf_packing.training.collators.rows import Batch, Row
 from hf_packing.training.isolation.architecture import Architecture, refuse_virtual_tokens
 from hf_packing.training.isolation.losses import TOKENS_PER_EXAMPLE
 from hf_packing.training.isolation.seq2seq import SOURCE_SEGMENTS
 from hf_packing.training.logprobs import real_tokens
+
+
+class PaddingHooks(TrainerHooks):
+    """For ``PaddingCollator``. Without its boundaries, a pack would pass for one example."""
+
+    def __init__(self) -> None:
+        super().__init__([c.SEQ_LENGTHS, c.POSITION_IDS, c.LOSS_WEIGHTS])
+
+    def loader(self, trainer: Trainer, loading: Loading) -> object:
+        """A bucket has more results than the loader has rows, and ``Trainer`` would cut them off."""
+        has_buckets = c.IS_FILLER in (getattr(loading.dataset, "column_names", None) or ())
+        return _feed_for(trainer, loading) if has_buckets and not loading.is_training else None
 
 
 class PackedHooks(TrainerHooks):
@@ -33,14 +45,11 @@ class PackedHooks(TrainerHooks):
             )
         if trainer.args.n_gpu > 1:
             refuse_data_parallel(self.architecture)
-        if self.architecture.isolation == "rows" and not is_training:
-            if trainer.args.world_size > 1:
-                raise SetupError(
-                    "on several ranks, Trainer gathers one result for each pack and would lose examples: "
-                    "evaluate a classifier on unpacked rows, with PaddingCollator"
-                )
-            # Its own function cuts the last batch to as many results as it has packs.
-            trainer.gather_function = trainer.accelerator.gather
+
+    def loader(self, trainer: Trainer, loading: Loading) -> object:
+        """A classifier's batch has more results than the loader has rows, and ``Trainer`` would cut them off."""
+        is_classifier = self.architecture.isolation == "rows"
+        return _feed_for(trainer, loading) if is_classifier and not loading.is_training else None
 
     def with_real_tokens(self, batch: Row) -> Row:
         if SOURCE_SEGMENTS in batch:
@@ -59,6 +68,12 @@ class PackedHooks(TrainerHooks):
     def weigh_by_items(self, batch: Batch) -> None:
         if TOKENS_PER_EXAMPLE in batch:  # then each example's weights must add up to 1
             batch[c.LOSS_WEIGHTS] = batch[c.LOSS_WEIGHTS] / batch.pop(TOKENS_PER_EXAMPLE)[:, None]
+
+
+def _feed_for(trainer: Trainer, loading: Loading) -> object:
+    from hf_packing.training.trainers.loaders import feed_for  # it needs accelerate, which a collator alone does not
+
+    return feed_for(trainer, loading)
 
 
 def refuse_data_parallel(architecture: Architecture) -> None:

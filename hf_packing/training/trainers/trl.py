@@ -15,16 +15,23 @@ TESTED_RELEASES = ("1.20",)
 
 
 def untested_release(trainer: Trainer) -> str | None:
-    if not any(base.__module__.startswith("trl.") for base in type(trainer).__mro__):
+    if not is_from_trl(trainer):
         return None
     version: str = sys.modules["trl"].__version__
     return None if ".".join(version.split(".")[:2]) in TESTED_RELEASES else version
 
 
+def is_sft(trainer: Trainer) -> bool:
+    return any(base.__name__ == "SFTTrainer" for base in type(trainer).__mro__)
+
+
+def is_from_trl(trainer: Trainer) -> bool:
+    return any(base.__module__.startswith("trl.") for base in type(trainer).__mro__)
+
+
 def sums_log_probs(trainer: Trainer) -> bool:
     """Whether it is known that its loss is the plain sum of the tokens' log-probabilities, over their number."""
-    is_sft = any(base.__name__ == "SFTTrainer" for base in type(trainer).__mro__)
-    return is_sft and untested_release(trainer) is None and trainer.args.loss_type == "nll"
+    return is_sft(trainer) and untested_release(trainer) is None and trainer.args.loss_type == "nll"
 
 
 @contextmanager

@@ -1,0 +1,107 @@
+"""The batches of a ``Dataset``. Every rank works out the same order from the seed and the epoch."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from datasets import Dataset
+from datasets.formatting import get_formatter
+from torch.utils.data import RandomSampler
+
+from hf_packing.core import columns as c
+from hf_packing.core.ragged import Ints
+from hf_packing.executors.stream.origin import digests_of
+from hf_packing.stored.migrations import Stored
+from hf_packing.tables.examples import Groups
+from hf_packing.training.collators.rows import Row
+from hf_packing.training.feeds.batches import Loaded
+from hf_packing.training.feeds.feed import Feed, FeedOptions
+from hf_packing.transforms.repack import Repacker
+
+_ROWS_COMPARED = 8
+
+
+class DatasetFeed(Feed):
+    """The first epoch has the stored packs, in the order of the trainer's sampler. Later ones are packed afresh."""
+
+    def __init__(self, dataset: Dataset, options: FeedOptions, make_sampler: Callable[[Dataset], Any] | None) -> None:
+        super().__init__(dataset, options)
+        self._sampler = make_sampler(dataset) if make_sampler else None
+        self._skipped = 0
+        wanted = options.collate.columns
+        self._needed = [name for name in dataset.column_names if wanted is None or name in wanted]
+        counted = [name for name in (c.SEQ_LENGTHS, c.IS_FILLER, c.MIXED_FROM) if name in dataset.column_names]
+        has_transform = dataset.format["type"] == "custom"
+        self._rows = dataset if has_transform else dataset.select_columns(list(dict.fromkeys(self._needed + counted)))
+        self._first_rows = digests_of(dataset.with_format("arrow")[:_ROWS_COMPARED])
+        self._check_ranks_agree((len(dataset), self._first_rows))
+
+    def __len__(self) -> int:
+        whole, rest = divmod(len(self.dataset), self.batch_size * self.options.ranks.count)
+        return whole + int(rest > 0 and not self.options.drop_last)
+
+    def settings(self) -> Stored:
+        return {"seed": self.options.seed, "rows": len(self.dataset), "first rows": self._first_rows}
+
+    def position(self) -> None:
+        return None
+
+    def resume(self, position: Stored | None, batches: int) -> None:
+        self._skipped = batches
+
+    def steps(self) -> Iterator[Loaded]:
+        repacker = self._repacker if self.epoch else None
+        packs = repacker.plan((self.options.seed, self.epoch)) if repacker else None
+        steps, self._skipped = range(self._skipped, len(self)), 0
+        batches = _Batches(self._rows, repacker, packs, self._order(), steps, self.options, self.epoch)
+        return iter(self._in_workers(batches, self.options.workers))
+
+    @cached_property
+    def _repacker(self) -> Repacker | None:
+        return Repacker.of(self.dataset, self._needed)
+
+    def _order(self) -> Ints:
+        if self._sampler is None:
+            return np.arange(len(self.dataset))
+        seed = self.options.seed + self.epoch
+        if isinstance(self._sampler, RandomSampler):  # as accelerate seeds it, so that the order is the trainer's own
+            self._sampler.generator = torch.Generator().manual_seed(seed)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            return np.fromiter(self._sampler, np.int64)
+
+
+@dataclass
+class _Batches(torch.utils.data.Dataset):  # type: ignore[misc]
+    """One rank's batches for some ``steps``. The rows are the dataset's, or those of ``packs``."""
+
+    dataset: Dataset
+    repacker: Repacker | None
+    packs: Groups | None
+    order: Ints
+    steps: range
+    options: FeedOptions
+    epoch: int
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __getitem__(self, index: int) -> Loaded:
+        step, ranks = self.steps[index], self.options.ranks
+        size = self.options.batch_size * ranks.count
+        of_all_ranks = self.order[step * size : (step + 1) * size]
+        own = np.array_split(of_all_ranks, ranks.count)[ranks.rank]
+        rows = self._rows(own if len(own) else of_all_ranks[:1])
+        loaded = self.options.collate(rows, (self.options.seed, self.epoch, step, ranks.rank))
+        return loaded if len(own) else loaded.idle()
+
+    def _rows(self, numbers: Ints) -> list[Row]:
+        if self.repacker is None or self.packs is None:
+            return list(self.dataset.__getitems__(numbers.tolist()))
+        table, style = self.repacker.build(self.packs[numbers]), self.dataset.format
+        table = table.select([name for name in style["columns"] if name in table.column_names])
+        formatter = get_formatter(style["type"], features=self.dataset.features, **style["format_kwargs"])
+        return [formatter.format_row(table.slice(row, 1)) for row in range(len(table))]

@@ -1,0 +1,238 @@
+"""A prepared trainer on a Dataset, a stream and a mixture: every example once, an exact resume, and its logs."""
+
+import itertools
+import signal
+from collections import Counter
+
+import numpy as np
+import pytest
+from datasets import Dataset
+from helpers import on_two_ranks
+from models import examples, tiny
+from runs import ARGUMENTS, DATA, ROWS, losses_of, trained_examples, trainer_for
+from transformers import Trainer, TrainingArguments
+
+import hf_packing as hp
+
+EXAMPLES = sorted(ROWS["input_ids"])
+
+
+def assert_each_once_before_any_twice(steps, expected=EXAMPLES):
+    """Steps are lists of examples. Returns the number of whole passes."""
+    seen = Counter()
+    for step in steps:
+        seen.update(map(tuple, step))
+        counts = [seen[tuple(ids)] for ids in expected]
+        assert max(counts) - min(counts) <= 1
+    return min(counts)
+
+
+@pytest.mark.parametrize("name", DATA)
+@pytest.mark.parametrize("sft", [False, True])
+def test_a_resumed_run_has_the_losses_of_the_unbroken_one(tmp_path, name, sft):
+    unbroken = trainer_for(name, tmp_path, sft=sft)
+    unbroken.train()
+    for step in (4, 8, 12):
+        resumed = trainer_for(name, tmp_path / "again", sft=sft)
+        resumed.train(str(tmp_path / f"checkpoint-{step}"))
+        assert losses_of(resumed) == losses_of(unbroken)
+        assert resumed.state.log_history[-2].get("share/a") == unbroken.state.log_history[-2].get("share/a")
+
+
+RUN = """
+    import pathlib, signal
+    from runs import losses_of, trained_examples, trainer_for
+    from transformers import TrainerCallback
+
+    class Kill(TrainerCallback):
+        def on_step_end(self, args, state, control, **more):
+            if state.global_step == 7:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    folder, results = pathlib.Path({folder!r}), {{}}
+    for name in {names}:
+        trainer = trainer_for(name, folder / name, dataloader_num_workers=2, max_steps=12, save_steps=5)
+        with trained_examples(trainer) as steps:
+            if {kill}:
+                trainer.add_callback(Kill())
+            trainer.train(resume_from_checkpoint={resume})
+        results[name] = {{"losses": losses_of(trainer), "steps": steps, "log": trainer.state.log_history[-2]}}
+"""
+
+
+@pytest.fixture(scope="module")
+def unbroken_runs(tmp_path_factory):
+    return on_two_ranks(
+        RUN.format(folder=str(tmp_path_factory.mktemp("runs")), names=list(DATA), kill=False, resume=None)
+    )
+
+
+@pytest.mark.parametrize("name", DATA)
+def test_two_ranks_train_each_example_once_before_any_twice(unbroken_runs, name):
+    first, second = (results[name] for results in unbroken_runs)
+    steps = [mine + theirs for mine, theirs in zip(first["steps"], second["steps"], strict=True)]
+    assert np.isfinite(first["losses"]).all() and first["losses"] == second["losses"]
+    if name == "mixture":  # its packs are in a random order, and hold rows of the next pass of the smaller source
+        assert first["log"]["share/a"] == pytest.approx(0.5, abs=0.05)
+        assert {tuple(ids) for step in steps for ids in step} == set(map(tuple, EXAMPLES))
+    else:
+        assert assert_each_once_before_any_twice(steps) >= 2
+    assert sum(not step for step in first["steps"] + second["steps"]) <= 6  # idle only at the end of a pass
+
+
+@pytest.mark.parametrize("name", ["dataset", "stream", "mixture"])
+def test_two_ranks_with_workers_are_killed_and_resumed(tmp_path, unbroken_runs, name):
+    program = {"folder": str(tmp_path), "names": [name]}
+    on_two_ranks(RUN.format(**program, kill=True, resume=None), dies_of=signal.SIGKILL)
+    resumed = on_two_ranks(RUN.format(**program, kill=False, resume=True))
+    for again, unbroken in zip(resumed, unbroken_runs, strict=True):
+        assert again[name]["losses"] == unbroken[name]["losses"]
+        assert again[name]["steps"] == unbroken[name]["steps"][-len(again[name]["steps"]) :]
+    with pytest.raises(hp.SetupError, match=r"'number of ranks': 2 \(now 1\)"):
+        trainer_for(name, tmp_path / name).train(True)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [
+        ("stream", {"dataloader_num_workers": 2}, "DataLoader workers"),
+        ("dataset", {"per_device_train_batch_size": 3}, "batch size"),
+        ("dataset", {"data_seed": 1}, "seed"),
+    ],
+)
+def test_a_resume_that_would_not_be_exact_is_refused(tmp_path, name, change, cause):
+    trainer_for(name, tmp_path, max_steps=4).train()
+    with pytest.raises(hp.SetupError, match=cause):
+        trainer_for(name, tmp_path, **change).train(True)
+    trainer_for(name, tmp_path, max_steps=5, ignore_data_skip=True, **change).train(True)
+
+
+def test_a_checkpoint_of_another_stream_or_without_a_state_is_refused(tmp_path):
+    trainer_for("stream", tmp_path, max_steps=4).train()
+    other = trainer_for("stream", tmp_path)
+    other.train_dataset = ROWS.shuffle(seed=1).to_iterable_dataset(5).pack(40, buffer_size=16)
+    with pytest.raises(hp.SetupError, match="other rows"):
+        other.train(True)
+    (tmp_path / "checkpoint-4/hf_packing_data_0.json").unlink()
+    with pytest.raises(hp.SetupError, match="holds no state of the stream"):
+        trainer_for("stream", tmp_path).train(True)
+
+
+def packs_of_epochs(dataset, tmp_path, **arguments):
+    model = tiny("llama")
+    arguments = TrainingArguments(tmp_path, **ARGUMENTS | {"per_device_train_batch_size": 1} | arguments)
+    loader = hp.prepare(Trainer(model, arguments, hp.PackedCollator(model), dataset)).get_train_dataloader()
+    epochs = []
+    for epoch in range(3):
+        loader.set_epoch(epoch)
+        epochs.append([tuple(batch["input_ids"][0].tolist()) for batch in loader])
+    return epochs
+
+
+def test_each_epoch_is_packed_afresh(kind, tmp_path):
+    epochs = packs_of_epochs(kind(ROWS).pack(40), tmp_path)
+    assert len({tuple(sorted(itertools.chain(*packs))) for packs in epochs}) == len(set(map(len, epochs))) == 1
+    assert all(len({*first} & {*second}) < len(first) / 2 for first, second in itertools.combinations(epochs, 2))
+
+
+def test_fresh_packs_keep_bundles_limits_and_a_selection(tmp_path):
+    rows = {"input_ids": [[n] * (2 + n % 3) + [n + 40] * 2 for n in range(1, 40)], "cost": [1] * 39}
+    rows |= {"seq_lengths": [[2 + n % 3, 2] for n in range(1, 40)], "bundle_sizes": [[2]] * 39}
+    packed = Dataset.from_dict(rows).pack(40, limits={"cost": 6}).shuffle(seed=0).select(range(9))
+    epochs = packs_of_epochs(packed, tmp_path, dataloader_num_workers=1, dataloader_multiprocessing_context="spawn")
+    assert set(epochs[0]) != set(epochs[1]) and sorted(sum(epochs[0], ())) == sorted(sum(epochs[2], ()))
+    assert all(len(set(pack)) <= 6 and {n + 40 for n in pack if n < 40} <= set(pack) for pack in epochs[2])
+
+
+def test_packs_that_keep_an_order_stay_as_they_are(tmp_path):
+    assert len({frozenset(packs) for packs in packs_of_epochs(ROWS.pack(40, strategy="sequential"), tmp_path)}) == 1
+
+
+def test_the_first_epoch_is_in_the_trainers_own_order(tmp_path):
+    plain, prepared = (trainer_for("dataset", tmp_path, max_steps=4) for _ in range(2))
+    hp.unprepare(hp.prepare(plain))
+    hp.prepare(plain.model)
+    with trained_examples(plain) as expected, trained_examples(prepared) as steps:
+        plain.train(), prepared.train()
+    assert steps == expected and "fill" not in plain.state.log_history[0]
+
+
+def test_the_logs_show_speed_fill_and_shares(tmp_path):
+    trainer = trainer_for("mixture", tmp_path, max_steps=3, logging_steps=3)
+    with trained_examples(trainer) as steps:
+        trainer.train()
+    trained, log = [ids for step in steps for ids in step], trainer.state.log_history[0]
+    of_a = sum(len(ids) for ids in trained if ids in ROWS[:12]["input_ids"])
+    assert log["fill"] == sum(map(len, trained)) / (6 * 40) and log["tokens_per_second"] > 0
+    assert log["share/a"] == of_a / sum(map(len, trained)) == pytest.approx(1 - log["share/b"])
+
+
+EVALUATE = """
+    from runs import evaluations
+    results = evaluations({folder!r})
+"""
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_evaluation_gives_one_result_for_each_example(tmp_path, ranks):
+    from runs import evaluations
+
+    for results in [evaluations(tmp_path)] if ranks == 1 else on_two_ranks(EVALUATE.format(folder=str(tmp_path))):
+        assert len(results) == 10
+        for name, result in results.items():
+            assert result["error"] < 1e-4 and result["count"] == result["samples"] == 37, name
+            assert result["loss"] == pytest.approx(result["expected_loss"], rel=1e-4), name
+
+
+def test_metrics_get_each_examples_results(tmp_path):
+    model, rows, seen = tiny("llama"), examples(11), []
+
+    def metrics(prediction, compute_result):
+        seen.append(
+            (len(prediction.predictions), len(prediction.losses), len(prediction.inputs["input_ids"]), compute_result)
+        )
+        return {"count": sum(each[0] for each in seen)} if compute_result else None
+
+    options = {"batch_eval_metrics": True, "include_for_metrics": ["loss", "inputs"], "per_device_eval_batch_size": 1}
+    trainer = Trainer(
+        model,
+        TrainingArguments(tmp_path, **ARGUMENTS | options),
+        hp.PackedCollator(model),
+        compute_metrics=metrics,
+        preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1),
+    )
+    assert hp.prepare(trainer).evaluate(rows.pack(48))["eval_count"] == 11
+    assert all(len(set(each[:3])) == 1 for each in seen) and [each[3] for each in seen].index(True) == len(seen) - 1
+
+
+OTHER_DATA = """
+    from runs import ROWS, trainer_for, trained_examples
+    results, trainer = [], trainer_for("stream", {folder!r}, max_steps=2)
+    for data in (ROWS.shuffle(seed=rank).pack(40), ROWS.to_iterable_dataset(2).shard(2, rank).pack(40)):
+        trainer.train_dataset = data
+        try:
+            trainer.train()
+        except hp.SetupError as error:
+            results.append(str(error))
+"""
+
+
+def test_ranks_with_different_data_are_refused(tmp_path):
+    for errors in on_two_ranks(OTHER_DATA.format(folder=str(tmp_path))):
+        assert ["given different data" in error for error in errors] == [True, True]
+
+
+IDLE = """
+    from models import ONE_SGD_STEP, examples, one_by_one, tiny, trained_once
+    from transformers import Trainer, TrainingArguments
+
+    results, expected = [], one_by_one(tiny("llama"), examples(2), True)[2]
+    for data in (examples(2).pack(64), examples(2).to_iterable_dataset().pack(64)):
+        model = tiny("llama")
+        trainer = Trainer(model, TrainingArguments({folder!r}, **ONE_SGD_STEP), hp.PackedCollator(model), data)
+        results.append(float((trained_once(hp.prepare(trainer)) - expected).norm() / expected.norm()))
+"""
+
+
+def test_an_idle_rank_leaves_the_gradients_as_they_are(tmp_path):
+    assert np.max(on_two_ranks(IDLE.format(folder=str(tmp_path)))) < 1e-4
