@@ -116,4 +116,4 @@ if __name__ == "__main__":
         shares_table(generated_sources())
     cost_table(generated_sources(), args.repeats)
     header = ["tokens", "heap growth, MB", "state, MB", "seconds to resume and read 50 packs"]
-    print_table(header, [in_new_process(scale, times) for times in (1, 10)])
+    print_table(header, [in_new_process(scale, times) for times in (2, 20)])

@@ -86,6 +86,8 @@ class Stage(_BaseExamplesIterable):  # type: ignore[misc]
         self.shards: tuple[int, ...] = ()
         #: For each time that the order of its shards was shuffled, a digest of the seed.
         self.shard_orders: tuple[int, ...] = ()
+        #: Whether it gives its rows in the torch format itself, and no tables.
+        self.as_tensors = False
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, object]]]:
         yield from enumerate(self.runner.rows(self, self._state_dict or self._init_state_dict()))
@@ -99,7 +101,7 @@ class Stage(_BaseExamplesIterable):  # type: ignore[misc]
 
     @property
     def iter_arrow(self) -> Callable[[], Iterator[tuple[int, pa.Table]]] | None:
-        return self._iter_arrow if self.runner.traits.gives_tables else None
+        return self._iter_arrow if self.runner.traits.gives_tables and not self.as_tensors else None
 
     @property
     def is_typed(self) -> bool:

@@ -1,15 +1,16 @@
 """Four methods of ``IterableDataset``, wrapped. A stream that has no stage of this library behaves as before."""
 
 import warnings
-from copy import deepcopy
+from copy import copy, deepcopy
 from functools import cache, wraps
 from typing import Any
 
 from datasets import IterableDataset
+from datasets.iterable_dataset import FormattedExamplesIterable, RebatchedArrowExamplesIterable
 
 from hf_packing.compat.nodes import forgets_rows, rank_of, runners_under, stream_like
 from hf_packing.compat.repeat import FreshRepeat
-from hf_packing.compat.stage import Node, State
+from hf_packing.compat.stage import Node, Stage, State
 from hf_packing.core.errors import SetupError
 
 _RANK = "rank"
@@ -47,15 +48,18 @@ def mend_stream_methods() -> None:
     @wraps(prepare)
     def _prepare_ex_iterable_for_iteration(self: IterableDataset, *arguments: Any, **keywords: Any) -> Node:
         saved = self._starting_state_dict
-        if not saved or saved["epoch"] != self.epoch or not runners_under(self._ex_iterable):
-            return prepare(self, *arguments, **keywords)
-        _check_resumable(self, saved)
+        is_resumed = saved and saved["epoch"] == self.epoch and runners_under(self._ex_iterable)
+        if is_resumed:
+            _check_resumable(self, saved)
         try:
-            return prepare(self, *arguments, **keywords)
+            node = prepare(self, *arguments, **keywords)
         except (KeyError, IndexError) as error:
+            if not is_resumed:
+                raise
             raise SetupError(
                 "this state was saved from a stream with other steps, or with another number of ranks"
             ) from error
+        return node if arguments or keywords else _past_the_formatter(node)
 
     @wraps(repeat)
     def repeat_afresh(self: IterableDataset, num_times: int | None) -> IterableDataset:
@@ -67,6 +71,21 @@ def mend_stream_methods() -> None:
     IterableDataset.load_state_dict = load_state_dict
     IterableDataset._prepare_ex_iterable_for_iteration = _prepare_ex_iterable_for_iteration
     IterableDataset.repeat = repeat_afresh
+
+
+def _past_the_formatter(node: Node) -> Node:
+    """Where a stage's rows go straight to the torch formatter, the stage makes the tensors itself, as views."""
+    if not isinstance(node, FormattedExamplesIterable) or getattr(node.formatting, "format_type", None) != "torch":
+        return node
+    rows, stage = node.ex_iterable, getattr(node.ex_iterable, "ex_iterable", None)
+    if not isinstance(rows, RebatchedArrowExamplesIterable) or not isinstance(stage, Stage):
+        return node
+    was_saved_behind_the_formatter = rows._state_dict["previous_state"] is not None
+    if was_saved_behind_the_formatter or stage.features != node.features:
+        return node
+    rows.ex_iterable = copy(stage)
+    rows.ex_iterable.as_tensors = True
+    return rows
 
 
 def _check_resumable(stream: IterableDataset, saved: State) -> None:

@@ -5,6 +5,9 @@ from functools import partial
 
 import torch
 
+#: For the torch format of a stream. Only `training/` and this file import torch.
+from_numpy = torch.from_numpy
+
 
 def on_replica(module: torch.nn.Module, step: Callable[[torch.nn.Module], None]) -> None:
     """Have ``DataParallel`` run ``step`` on each replica that it makes of this module."""

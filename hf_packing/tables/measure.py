@@ -64,8 +64,8 @@ def _by_source(batch: pa.RecordBatch, structure: Structure) -> Counter[str]:
     if is_list(labels.values.type):  # buckets
         labels = Lists.of(labels.values)
         edges = offsets_of(labels.lengths)
-    has_labels = pa.types.is_integer(labels.values.type) and len(labels.values) == edges[-1]
-    trained = group_sums(labels.numbers() != c.IGNORE, edges) if has_labels else tokens
+    has_labels = pa.types.is_integer(labels.values.type) and len(labels.values) == edges[-1] and np.diff(edges).all()
+    trained = np.add.reduceat(labels.numbers() != c.IGNORE, edges[:-1], dtype=np.int32) if has_labels else tokens
     real = ~to_numpy(batch[c.IS_FILLER].flatten()) if c.IS_FILLER in names else True
     return source_totals(sources, tokens * real, trained * real)
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 from hf_packing.core import columns as c
 from hf_packing.core.errors import DataError
 from hf_packing.core.ragged import Ints, Numbers, blocks, offsets_of
-from hf_packing.tables.lists import Lists, column_or_nulls, is_list, is_number, list_depth
+from hf_packing.tables.lists import Lists, column_or_nulls, is_list, is_number, list_array, list_depth
 
 #: About how many tokens are checked or moved at a time. It bounds the heap, and fits the processor's cache.
 BLOCK_TOKENS = 2**20
@@ -88,6 +88,20 @@ class Source:
             values = _items(batch, array, local, starts[group]) if is_listed else array.take(local)
             parts.append(cast_whole(name, values, kind))
         return pa.concat_arrays(parts).take(np.argsort(order))
+
+    def whole_rows(self, schema: pa.Schema, rows: Ints) -> pa.Table:
+        """``Table.take``, which copies a list's numbers one by one, several times as fast."""
+        columns = []
+        for field in schema:
+            arrays = [batch[field.name] for batch in self.batches]
+            is_numbers = pa.types.is_list(field.type) and is_number(field.type.value_type)
+            if not is_numbers or any(array.null_count or array.values.null_count for array in arrays):
+                columns.append(pa.concat_arrays(arrays).take(rows))
+                continue
+            lengths = np.concatenate([Lists.of(array).lengths for array in arrays])[rows]
+            values = self.tokens(field.name, field.type.value_type, rows, np.zeros_like(rows), lengths)
+            columns.append(list_array(offsets_of(lengths), values))
+        return pa.Table.from_arrays(columns, schema=schema)
 
     def _batch_of(self, rows: Ints) -> Ints:
         return np.searchsorted(self.first_rows, rows, "right") - 1

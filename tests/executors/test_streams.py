@@ -67,6 +67,7 @@ PIPELINES = {
     "our shuffle after": lambda: hp.shuffle(packed(source()), buffer_size=6).repeat(2),
     "interleave after": lambda: interleave_datasets([packed(source()), packed(source(), seed=1)]),
     "numpy": lambda: packed(source()).with_format("numpy"),
+    "torch": lambda: packed(source()).with_format("torch"),
     "torch batches": lambda: packed(source()).with_format("torch").batch(2),
     "arrow": lambda: packed(source()).with_format("arrow"),
     "a rank by shards": lambda: split_dataset_by_node(packed(source(4)), 1, 2),
@@ -317,3 +318,27 @@ def test_python_rows_equal_the_arrow_rows():
         encoded = hp.encode(generated(rows), same)
         for stream in (encoded, encoded.pack(200, strategy="wrap", mask_first_label=True)):
             assert list(stream) == [row for table in stream.with_format("arrow") for row in table.to_pylist()]
+
+
+@loses_data
+def test_tensor_rows_are_those_of_the_formatter(smol):
+    import torch
+
+    extra = {"n": range(6), "x": [0.5, None] * 3, "words": [["a"]] * 6, "grid": [[[1, 2]]] * 6, "on": [True] * 6}
+    rows = Dataset.from_dict({"text": ["One two.", ""] * 3, **extra}).to_iterable_dataset()
+    encoded = rows.encode(hp.TextTemplate(smol), keep_columns=extra)
+    for stream in (encoded, encoded.pack(9, keep_columns=extra), encoded.bucket(batch_size=2)):
+        ours, theirs = (list(each.with_format("torch")) for each in (stream, stream.take(99)))
+        assert repr(ours) == repr(theirs)
+        assert [[getattr(v, "dtype", None) for v in row.values()] for row in ours[:1]] == [
+            [getattr(v, "dtype", None) for v in theirs[0].values()]
+        ]
+    assert next(iter(encoded.with_format("torch")))["input_ids"].dtype == torch.int64
+
+
+def test_a_state_from_behind_the_formatter_resumes():
+    first, second = (packed(source()).with_format("torch") for _ in range(2))
+    batches = first.iter(1)
+    head = [batch["input_ids"][0].tolist() for batch in itertools.islice(batches, 7)]
+    second.load_state_dict(through_json(first.state_dict()))
+    assert head + [pack["input_ids"].tolist() for pack in second] == [pack["input_ids"] for pack in packed(source())]

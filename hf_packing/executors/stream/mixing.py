@@ -24,6 +24,7 @@ from hf_packing.planning.recipe import Recipe
 from hf_packing.stored.migrations import Stored
 from hf_packing.tables.lists import no_rows
 from hf_packing.tables.mixing import Blend
+from hf_packing.tables.source import Source
 
 CHUNK_ROWS = 1000
 # Epochs and passes of `repeat` shift the seeds too, and a source's passes must not coincide with those.
@@ -61,10 +62,19 @@ class MixJob(Job):
             for _ in mixer.rounds(supplies):
                 before, firsts = position(), [supply.used for supply in supplies]
                 picks = mixer.draw(supplies)
-                parts = [supply.rows(first) for supply, first in zip(supplies, firsts, strict=True)]
-                table = pa.Table.from_batches(parts, self.schema).take(interleaved(picks))
+                table = self._drawn(supplies, firsts, picks)
                 yield table, {"position": before, "books": self._books(mixer)}
             yield pa.Table.from_batches([], self.schema), {"position": position(), "books": self._books(mixer)}
+
+    def _drawn(self, supplies: "list[_Supply]", firsts: list[int], picks: list[int]) -> pa.Table:
+        """The rows that were picked since the supplies had given ``firsts`` rows."""
+        batches: list[pa.RecordBatch] = []
+        rows = []
+        for supply, first in zip(supplies, firsts, strict=True):
+            if supply.used > first:
+                rows.append(sum(map(len, batches)) + supply.order[first : supply.used])
+                batches.append(supply.batch)
+        return Source(batches).whole_rows(self.schema, np.concatenate(rows)[interleaved(picks)])
 
     def _books(self, mixer: Mixer) -> str:
         for note in mixer.state.notes:
@@ -85,7 +95,8 @@ class _Supply:
         self._ingredient, self._features = job.blend.ingredients[number], job.source_features[number]
         self._reader: Reader | None = None
         self._pass = self._rows_without_tokens = 0
-        self._batch = no_rows(job.schema)
+        #: The chunk, and the order in which its rows are drawn.
+        self.batch, self.order = no_rows(job.schema), np.zeros(0, np.int64)
         self.costs: list[int] = []
         self.used = 0
 
@@ -102,15 +113,11 @@ class _Supply:
         self._rows_without_tokens = 0 if costs.any() else self._rows_without_tokens + len(chunk)
         if self._rows_without_tokens >= MAX_LEADING_FAILURES:
             raise DataError(f"{MAX_LEADING_FAILURES:,} rows in a row of the source {ingredient.name!r} have no tokens")
-        order = order_for_pass(costs, pass_number, (first_row, pass_number, *self._seed))
+        self.order = order_for_pass(costs, pass_number, (first_row, pass_number, *self._seed))
         columns = [ingredient.column(batch, field.name, field.type) for field in self._job.schema]
-        self._batch = pa.RecordBatch.from_arrays(columns, schema=self._job.schema).take(order)
-        self.costs = costs[order].tolist()
+        self.batch = pa.RecordBatch.from_arrays(columns, schema=self._job.schema)
+        self.costs = costs[self.order].tolist()
         return True
-
-    def rows(self, first: int) -> pa.RecordBatch:
-        """Those that were drawn since ``used`` was ``first``."""
-        return self._batch.slice(first, self.used - first)
 
     def saved(self) -> Stored | None:
         """None between two passes."""

@@ -1,12 +1,15 @@
-"""A table as Python rows, made one at a time, so that a window's tokens never all exist as Python objects."""
+"""A table as rows, made one at a time, so that a window's tokens never all exist as Python objects."""
 
 from collections.abc import Iterable, Iterator
 
+import numpy as np
 import pyarrow as pa
 from datasets import Features
+from datasets.formatting import get_formatter
 
 from hf_packing.core import columns as c
-from hf_packing.tables.lists import Lists, is_number
+from hf_packing.core.ragged import Numbers
+from hf_packing.tables.lists import Lists, is_number, to_numpy
 
 
 def python_rows(table: pa.Table, features: Features, counts_positions: bool) -> Iterator[dict[str, object]]:
@@ -23,6 +26,35 @@ def python_rows(table: pa.Table, features: Features, counts_positions: bool) -> 
                 columns.append(features.decode_column(array.to_pylist(), name))
         for values in zip(*columns, strict=True):
             yield dict(zip(batch.schema.names, values, strict=True))
+
+
+def tensor_rows(table: pa.Table, features: Features) -> Iterator[dict[str, object]]:
+    """As the torch format gives them. A list of numbers is a view of one array for the whole table."""
+    from hf_packing.compat.torch import from_numpy
+
+    formatter = get_formatter("torch", features=features)
+    for batch in table.to_batches():
+        columns: list[Iterable[object]] = []
+        for name, array in zip(batch.schema.names, batch.columns, strict=True):
+            lists = Lists.of(array) if pa.types.is_list(array.type) and not array.null_count else None
+            values = array if lists is None else lists.values
+            if values.type == pa.string():
+                columns.append(array.to_pylist())
+            elif values.null_count or not (is_number(values.type) or values.type == pa.bool_()):
+                column = pa.table({name: array})
+                columns.append([formatter.format_row(column.slice(row, 1))[name] for row in range(len(batch))])
+            elif lists is None:
+                columns.append(from_numpy(_widened(values)).unbind())
+            else:
+                columns.append(map(from_numpy, np.split(_widened(values), lists.starts[1:])))
+        for row in zip(*columns, strict=True):
+            yield dict(zip(batch.schema.names, row, strict=True))
+
+
+def _widened(values: pa.Array) -> Numbers:
+    """A writable copy, of the type that the formatter would give."""
+    kind = np.int64 if pa.types.is_integer(values.type) else np.float32 if is_number(values.type) else np.bool_
+    return to_numpy(values).astype(kind)
 
 
 def _positions(packs: list[list[int]]) -> Iterator[list[int]]:

@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from hf_packing.compat.stage import Node, Stage, StageState, Traits
 from hf_packing.core.errors import SetupError
 from hf_packing.core.schema import Schema
 from hf_packing.executors.stream.convert import Chunk
-from hf_packing.executors.stream.python_rows import python_rows
+from hf_packing.executors.stream.python_rows import python_rows, tensor_rows
 from hf_packing.stored.checkpoint import CHECKPOINT_FIELDS, new_stage_state, resume_stage_state
 from hf_packing.stored.description import stored_schema, with_record, with_schema
 from hf_packing.stored.migrations import Stored
@@ -106,10 +106,16 @@ class JobRunner:
     def rows(self, stage: Stage, state: StageState) -> Iterator[dict[str, object]]:
         with closing(self._remaining(stage, state)) as remaining:
             for chunk in remaining:
-                is_table = isinstance(chunk, pa.Table)
-                for row in python_rows(chunk, self.job.features, self.job.counts_positions) if is_table else chunk:
+                for row in self._rows_of(chunk, stage.as_tensors):
                     state["emitted"] += 1
                     yield row
+
+    def _rows_of(self, chunk: Chunk, as_tensors: bool) -> Iterable[dict[str, object]]:
+        if not isinstance(chunk, pa.Table):
+            return list(chunk)
+        if as_tensors:
+            return tensor_rows(chunk, self.job.features)
+        return python_rows(chunk, self.job.features, self.job.counts_positions)
 
     def _remaining(self, stage: Stage, state: StageState) -> Generator[Chunk, None, None]:
         if state.is_of_another_step:
