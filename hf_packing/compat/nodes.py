@@ -1,7 +1,6 @@
 """Looking into the tree of nodes behind an ``IterableDataset``, and making changed copies of it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from copy import copy, deepcopy
 
 import numpy as np
@@ -9,8 +8,10 @@ from datasets import Dataset, DatasetInfo, IterableDataset
 from datasets.iterable_dataset import (
     ArrowExamplesIterable,
     BufferShuffledExamplesIterable,
-    DataSourcesShufflingDisallowed,
+    CyclingMultiSourcesExamplesIterable,
+    FilteredExamplesIterable,
     FormattedExamplesIterable,
+    HorizontallyConcatenatedMultiSourcesExamplesIterable,
     MappedExamplesIterable,
     RepeatExamplesIterable,
     SkipExamplesIterable,
@@ -20,8 +21,7 @@ from datasets.iterable_dataset import (
 from hf_packing.compat.stage import Node, Runner, Stage, State, seed_digest
 from hf_packing.core.errors import SetupError
 
-#: What these let through depends on the order of the rows, so nothing beneath them may be reordered.
-_BY_POSITION = (SkipExamplesIterable, TakeExamplesIterable)
+_BY_POSITION = (SkipExamplesIterable, TakeExamplesIterable, HorizontallyConcatenatedMultiSourcesExamplesIterable)
 
 
 def tree_of(stream: IterableDataset) -> Node:
@@ -124,22 +124,30 @@ def runs_functions(node: Node) -> bool:
     return is_mapped or any(runner.traits.runs_function for runner in runners_under(node))
 
 
+def can_be_divided(node: Node) -> bool:
+    """Whether its shards together hold the same examples as the whole. ``datasets`` divides a ``skip`` among them."""
+    return not any(
+        _goes_by_position(each)
+        or isinstance(each, CyclingMultiSourcesExamplesIterable)  # each shard would stop by itself
+        or getattr(each, "drop_last_batch", False)
+        for each in walk(node)
+    )
+
+
 def keeps_rows_apart(node: Node) -> bool:
     """Whether reading it shard by shard gives the same rows as reading it whole."""
-    is_whole = any(isinstance(each, (*_BY_POSITION, RepeatExamplesIterable)) for each in walk(node))
-    return not is_whole and all(runner.traits.is_row_by_row for runner in runners_under(node))
+    repeats = any(isinstance(each, RepeatExamplesIterable) for each in walk(node))
+    return can_be_divided(node) and not repeats and all(each.traits.is_row_by_row for each in runners_under(node))
 
 
 def with_shuffled_shards(node: Node, seed: Sequence[int]) -> Node:
-    """The node as it is, where ``take`` or ``skip`` has fixed their order."""
-    with suppress(DataSourcesShufflingDisallowed):
-        return node.shuffle_data_sources(np.random.default_rng(seed))
-    return node
+    """The node as it is, where a step such as ``take`` has fixed their order."""
+    return node if any(map(_goes_by_position, walk(node))) else node.shuffle_data_sources(np.random.default_rng(seed))
 
 
 def reseeded(node: Node, number: int) -> Node:
     """A copy with the same examples, in which every shuffle and every stage draws other random numbers."""
-    if isinstance(node, _BY_POSITION):
+    if _goes_by_position(node):
         return node
     node = node.shift_rngs(number) if hasattr(node, "shift_rngs") else node
     return _with_children(node, lambda child: reseeded(child, number))
@@ -149,7 +157,7 @@ def without_repeat(node: Node) -> tuple[Node, int | None]:
     """One pass of a stream that is repeated as a whole, and the number of passes. None stands for no end."""
     children = _children(node)
     is_whole_stage = isinstance(node, Stage) and not node.runner.traits.is_divisible
-    if isinstance(node, _BY_POSITION) or is_whole_stage or len(children) != 1:
+    if _goes_by_position(node) or is_whole_stage or len(children) != 1:
         return node, 1
     child, passes = without_repeat(children[0])
     if isinstance(node, RepeatExamplesIterable):
@@ -169,6 +177,8 @@ def finely_sharded(node: Node, wanted: int) -> Node:
             slices += [dataset.shard(count, index) for index in range(count)] if count > 1 else [dataset]
         return ArrowExamplesIterable(_FROM_DATASETS, {**node.kwargs, "shards": slices})
 
+    if any(map(_may_join_rows, walk(node))):
+        return node
     node = sliced(node)
     while 2 * node.num_shards < wanted:
         finer = node.reshard_data_sources()
@@ -186,6 +196,17 @@ def beneath_row_by_row_stages(node: Node, change: Callable[[Node], Node]) -> Nod
 
 
 _FROM_DATASETS = Dataset._generate_tables_from_shards
+
+
+def _goes_by_position(node: Node) -> bool:
+    """Whether what it does to a row depends on the row's place, so that nothing beneath it may be reordered."""
+    return isinstance(node, _BY_POSITION) or bool(getattr(node, "with_indices", False))
+
+
+def _may_join_rows(node: Node) -> bool:
+    """A batched function may join texts, and lose a remainder in each shard. A filter and a template do not."""
+    is_batched = isinstance(node, MappedExamplesIterable) and node.batched
+    return is_batched and not isinstance(node, FilteredExamplesIterable) and not hasattr(node.function, "encode_row")
 
 
 def _children(node: Node) -> list[Node]:

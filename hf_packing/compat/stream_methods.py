@@ -49,6 +49,8 @@ def mend_stream_methods() -> None:
     def _prepare_ex_iterable_for_iteration(self: IterableDataset, *arguments: Any, **keywords: Any) -> Node:
         saved = self._starting_state_dict
         is_resumed = saved and saved["epoch"] == self.epoch and runners_under(self._ex_iterable)
+        if saved and saved["epoch"] > self.epoch and runners_under(self._ex_iterable):
+            raise SetupError(f"this state was saved in epoch {saved['epoch']}, but the stream is set to {self.epoch}")
         if is_resumed:
             _check_resumable(self, saved)
         try:

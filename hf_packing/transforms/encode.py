@@ -70,13 +70,17 @@ def encode(
             known = rows.features or (stream_sample(rows, SAMPLE_ROWS, needs_tokens=False).features if keep else None)
             coder = suited_to(template, _first_rows(rows))
             encoder = make_encoder(coder, rows.features, kept_features(known, keep), _first_rows(rows))
-            names = Stamp.parse(coder._stamp).identity if isinstance(coder, Template) else {}
+            names = _identity_of(coder) if isinstance(coder, Template) else {}
             # A state from before these names were stored is taken to agree with them.
             return ChunkJob(encoder.features, {"transform": "encode", **names}, encoder, num_proc, names)
 
         return stream_of([rows], job, Traits(is_row_by_row=True, runs_function=not isinstance(template, Template)))
 
     return dispatch(dataset, on_dataset, on_stream, {**caching, "num_proc": num_proc})
+
+
+def _identity_of(template: Template) -> JsonObject:
+    return {**Stamp.parse(template._stamp).identity, "max_length": template.max_length, "overflow": template.overflow}
 
 
 def kept_features(features: Features | None, keep: Iterable[str]) -> Features:

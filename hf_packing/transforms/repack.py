@@ -50,7 +50,10 @@ class Repacker:
         options = _options_of(records[0], c.POSITION_IDS in dataset.column_names)
         if options.plan.keeps_order or dataset.format["type"] == "custom":
             return None
-        schema = schema_of_packs(cached_sample(dataset).survey)
+        sample = cached_sample(dataset)
+        if options.position_ids and not _counts_positions(sample.batch):
+            return None
+        schema = schema_of_packs(sample.survey)
         of_examples = {name: column for name, column in schema.columns.items() if column.role != Role.PACK}
         planned_by = [c.INPUT_IDS, *filter(None, [options.group_by]), *(options.plan.limits or ())]
         if any(name in needed for name in schema.with_role(Role.PACK)) or not of_examples.keys() >= set(planned_by):
@@ -103,6 +106,11 @@ class Repacker:
             return examples
         counts = np.concatenate([Lists.of(chunk).lengths for chunk in self.dataset.data[c.SEQ_LENGTHS].chunks])
         return examples[ranges(offsets_of(counts)[selection], counts[selection])]
+
+
+def _counts_positions(packs: pa.RecordBatch) -> bool:
+    """Whether the ``position_ids`` are still those that ``pack`` writes."""
+    return np.array_equal(Lists.of(packs[c.POSITION_IDS]).numbers(), ranges(0, structure_of(packs).lengths))
 
 
 def _options_of(record: Record, position_ids: bool) -> PackOptions:

@@ -56,6 +56,10 @@ OTHER_STREAMS = {
         "tokenizer",
     ),
     "tokenizer in encode": (lambda n: TEXTS.to_iterable_dataset().encode(text_template(["ab", "ba"][n])), "tokenizer"),
+    "a template's limit": (
+        lambda n: TEXTS.to_iterable_dataset().encode(text_template(max_length=50 + n)),
+        "max_length",
+    ),
     "tokenizer by hand": (lambda n: tokenized_by_hand(["ab", "ba"][n]), "tokenizer"),
     "ranks, by shards": (lambda n: split_dataset_by_node(packed(source()), 0, [2, 4][n]), "number of ranks"),
     "ranks, by packs": (lambda n: split_dataset_by_node(packed(source(1)), 0, [2, 3][n]), "number of ranks"),
@@ -73,6 +77,13 @@ def test_a_state_of_another_stream_is_refused(name):
     _, rest = resumed(make(0), make(1))
     with pytest.raises(hp.SetupError, match=cause):
         next(rest)
+
+
+def test_a_state_of_a_later_epoch_is_refused():
+    first, second = packed(source()), packed(source())
+    first.set_epoch(3), second.set_epoch(2)
+    with pytest.raises(hp.SetupError, match="saved in epoch 3"):
+        next(resumed(first, second)[1])
 
 
 def test_a_shuffle_after_pack_warns_when_saved_and_is_refused():

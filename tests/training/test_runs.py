@@ -98,6 +98,7 @@ def test_two_ranks_with_workers_are_killed_and_resumed(tmp_path, unbroken_runs, 
         ("stream", {"dataloader_num_workers": 2}, "DataLoader workers"),
         ("dataset", {"per_device_train_batch_size": 3}, "batch size"),
         ("dataset", {"data_seed": 1}, "seed"),
+        ("dataset", {"train_sampling_strategy": "sequential"}, "order"),
     ],
 )
 def test_a_resume_that_would_not_be_exact_is_refused(tmp_path, name, change, cause):
@@ -114,8 +115,30 @@ def test_a_checkpoint_of_another_stream_or_without_a_state_is_refused(tmp_path):
     with pytest.raises(hp.SetupError, match="other rows"):
         other.train(True)
     (tmp_path / "checkpoint-4/hf_packing_data_0.json").unlink()
-    with pytest.raises(hp.SetupError, match="holds no state of the stream"):
+    with pytest.raises(hp.SetupError, match="holds no state of the data"):
         trainer_for("stream", tmp_path).train(True)
+
+
+def test_a_later_epoch_of_an_unprepared_run_is_not_resumed_on_other_packs(tmp_path):
+    hp.unprepare(trainer_for("dataset", tmp_path, max_steps=9, save_steps=3)).train()
+    trainer_for("dataset", tmp_path / "again", max_steps=4).train(str(tmp_path / "checkpoint-3"))
+    with pytest.raises(hp.SetupError, match="holds no state of the data"):
+        trainer_for("dataset", tmp_path).train(True)
+
+
+def test_a_sampler_of_the_users_decides_the_epoch(tmp_path):
+    trainer = trainer_for("dataset", tmp_path)
+    trainer._get_train_sampler = lambda dataset: torch.utils.data.SubsetRandomSampler([2, 3, 3])
+    loader = trainer.get_train_dataloader()
+    loader.set_epoch(1)
+    assert sorted(batch["input_ids"][0].tolist() for batch in loader) == sorted(loader.dataset[[2, 3, 3]]["input_ids"])
+
+
+def test_rows_that_are_held_out_stay_out(tmp_path):
+    source = ROWS.to_iterable_dataset(4)
+    for held_out in (source.skip(10), source.filter(lambda row, index: index >= 10, with_indices=True)):
+        for packs in packs_of_epochs(held_out.pack(40), tmp_path, dataloader_num_workers=2):
+            assert sorted(sum(packs, ())) == sorted(itertools.chain(*ROWS[10:]["input_ids"]))
 
 
 def packs_of_epochs(dataset, tmp_path, **arguments):

@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from datasets import Dataset, IterableDataset, load_dataset
+from datasets import Dataset, IterableDataset, interleave_datasets, load_dataset
 from helpers import examples_of, jsonl, numbered, random_lengths, word_tokenizer
 
 import hf_packing as hp
@@ -127,3 +127,20 @@ def test_an_error_goes_with_its_cause(tmp_path):
     (tmp_path / "late.txt").write_text("a ab")
     assert sorted(examples_of(stream)) == sorted(examples_of(copy)) == [[3, 2], [3, 4, 2]]
     assert hp.report(stream).examples == 2
+
+
+STEPS_THAT_SEE_MORE_THAN_A_ROW = {
+    "joining": lambda rows: rows.map(lambda batch: {"n": batch["n"][: len(batch["n"]) // 64]}, batched=True),
+    "a new column": lambda rows: rows.add_column("m", list(range(1000))),
+    "indices": lambda rows: rows.filter(lambda row, index: index % 10, with_indices=True),
+    "whole batches": lambda rows: rows.map(dict, batched=True, batch_size=30, drop_last_batch=True),
+    "interleaving": lambda rows: interleave_datasets(
+        [rows, rows.map(lambda row: {"n": -row["n"]})], [0.8, 0.2], seed=0
+    ),
+}
+
+
+@pytest.mark.parametrize("name", STEPS_THAT_SEE_MORE_THAN_A_ROW)
+def test_the_rows_are_those_of_the_stream(name):
+    stream = STEPS_THAT_SEE_MORE_THAN_A_ROW[name](NUMBERS.select(range(1000)).to_iterable_dataset())
+    assert sorted(map(repr, hp.shuffle(stream))) == sorted(map(repr, stream)) != []

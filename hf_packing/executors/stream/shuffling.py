@@ -47,10 +47,9 @@ class ShuffleJob(Job):
 
     def _warn(self) -> None:
         self.should_warn = False
-        cure = "split the data into more files" if self.reads_by_shard else "also shuffle it as its first step"
         message = (
-            "hp.shuffle can read this stream at few places only, so the rows stay near their place. "
-            f"To mix it well, {cure}, raise buffer_size, or load it as a Dataset"
+            "hp.shuffle can read this stream at few places only, so the rows stay near their place. To mix it well, "
+            "shuffle it as its first step, split the data into more files, raise buffer_size, or load it as a Dataset"
         )
         warnings.warn(message, stacklevel=2)
 

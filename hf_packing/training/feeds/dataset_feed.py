@@ -1,5 +1,6 @@
 """The batches of a ``Dataset``. Every rank works out the same order from the seed and the epoch."""
 
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -40,11 +41,14 @@ class DatasetFeed(Feed):
         self._check_ranks_agree((len(dataset), self._first_rows))
 
     def __len__(self) -> int:
-        whole, rest = divmod(len(self.dataset), self.batch_size * self.options.ranks.count)
+        whole, rest = divmod(
+            len(self.dataset if self._sampler is None else self._sampler), self.batch_size * self.options.ranks.count
+        )
         return whole + int(rest > 0 and not self.options.drop_last)
 
     def settings(self) -> Stored:
-        return {"seed": self.options.seed, "rows": len(self.dataset), "first rows": self._first_rows}
+        data = {"rows": len(self.dataset), "first rows": self._first_rows, "drop_last": self.options.drop_last}
+        return {"seed": self.options.seed, **data, "sampler's order": self._order_digest}
 
     def position(self) -> None:
         return None
@@ -56,17 +60,22 @@ class DatasetFeed(Feed):
         repacker = self._repacker if self.epoch else None
         packs = repacker.plan((self.options.seed, self.epoch)) if repacker else None
         steps, self._skipped = range(self._skipped, len(self)), 0
-        batches = _Batches(self._rows, repacker, packs, self._order(), steps, self.options, self.epoch)
+        batches = _Batches(self._rows, repacker, packs, self._order(self.epoch), steps, self.options, self.epoch)
         return iter(self._in_workers(batches, self.options.workers))
 
     @cached_property
     def _repacker(self) -> Repacker | None:
-        return Repacker.of(self.dataset, self._needed)
+        """Any other sampler than the usual one chooses among the stored packs."""
+        return Repacker.of(self.dataset, self._needed) if type(self._sampler) is RandomSampler else None
 
-    def _order(self) -> Ints:
+    @cached_property
+    def _order_digest(self) -> int:
+        return zlib.crc32(self._order(0).tobytes())
+
+    def _order(self, epoch: int) -> Ints:
         if self._sampler is None:
             return np.arange(len(self.dataset))
-        seed = self.options.seed + self.epoch
+        seed = self.options.seed + epoch
         if isinstance(self._sampler, RandomSampler):  # as accelerate seeds it, so that the order is the trainer's own
             self._sampler.generator = torch.Generator().manual_seed(seed)
         with torch.random.fork_rng(devices=[]):

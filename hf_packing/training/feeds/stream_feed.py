@@ -9,7 +9,15 @@ from typing import Any
 import torch
 from datasets import IterableDataset
 
-from hf_packing.compat.nodes import formatted, rank_of, reseeded, tree_of, with_shuffled_shards, without_repeat
+from hf_packing.compat.nodes import (
+    can_be_divided,
+    formatted,
+    rank_of,
+    reseeded,
+    tree_of,
+    with_shuffled_shards,
+    without_repeat,
+)
 from hf_packing.compat.repeat import for_pass
 from hf_packing.compat.stage import Node
 from hf_packing.core.errors import SetupError
@@ -37,7 +45,7 @@ class StreamFeed(Feed):
         self._node, self._passes = without_repeat(tree_of(stream))
         if ranks.processes > 1:
             self._check_ranks_agree(identity_of(self._node, first_rows))
-        shards = self._node.num_shards if is_training else 1
+        shards = self._node.num_shards if is_training and can_be_divided(self._node) else 1
         self._reading_ranks = min(ranks.count, shards)
         own_shards = len(range(ranks.rank, shards, ranks.count))
         self._readers = min(max(1, options.workers), own_shards)

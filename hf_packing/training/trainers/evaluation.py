@@ -14,6 +14,7 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from hf_packing.compat.trainer import hooks_of, is_overridden, override, shifts_labels
 from hf_packing.core import columns as c
+from hf_packing.core.errors import SetupError
 from hf_packing.training.collators.rows import Batch
 from hf_packing.training.feeds.batches import IdleBatch, Spans, has_token_labels
 from hf_packing.training.feeds.feed import Feed
@@ -77,6 +78,8 @@ class _Evaluation:
 
     def step(self, model: torch.nn.Module, inputs: Batch, *arguments: Any, **keywords: Any) -> tuple[Any, Any, Any]:
         spans = self.feed.current.spans if self.feed.current else {}
+        if spans and getattr(self.trainer.args, "predict_with_generate", False):
+            raise SetupError("generate needs a row for each example: evaluate on buckets, with PaddingCollator")
         shapes = {name: inputs[name].shape for name in spans}
         rows = next(len(value) for value in inputs.values() if torch.is_tensor(value))
         examples = 0 if isinstance(inputs, IdleBatch) else len(spans[c.INPUT_IDS]) if spans else rows

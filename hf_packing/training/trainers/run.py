@@ -116,10 +116,10 @@ class _Run(TrainerCallback):  # type: ignore[misc]
     def _load(self, feed: Feed, folder: Path) -> None:
         path, first = (folder / feed_state_name(process) for process in (self.trainer.args.process_index, 0))
         if not path.exists() and not first.exists():
-            if feed.position() is not None:
-                raise SetupError(
-                    f"{folder} holds no state of the stream: it is not from a prepared trainer. {_TO_GO_ON}"
-                )
+            epochs = self.trainer.state.epoch or 0
+            # Without `prepare`, a Dataset's first epoch has the same batches, and a later one has not.
+            if feed.position() is not None or (epochs > 1 and epochs % 1):
+                raise SetupError(f"{folder} holds no state of the data: it is not from a prepared trainer. {_TO_GO_ON}")
             return
         try:
             stored = json.loads((path if path.exists() else first).read_text(encoding="utf-8"))
