@@ -11,14 +11,14 @@ from datasets import Dataset, IterableDataset
 
 from hf_packing.core import columns as c
 from hf_packing.core.errors import SetupError, check_choice
-from hf_packing.core.types import Tokenizer
+from hf_packing.core.types import Processor, Tokenizer
 from hf_packing.templates.base import Template
-from hf_packing.templates.chat.shapes.columns import shapes_in
+from hf_packing.templates.chat.shapes.columns import IMAGE_COLUMNS, shapes_in
 from hf_packing.templates.chat.template import ChatTemplate
 from hf_packing.templates.columns import find_column
 from hf_packing.templates.documents import CompletionTemplate, TextTemplate
 from hf_packing.templates.seq2seq import Seq2SeqTemplate
-from hf_packing.templates.tokenizing.tokenizer import load_tokenizer
+from hf_packing.templates.tokenizing.tokenizer import load_processor, load_tokenizer
 
 KINDS = ("auto", "chat", "completion", "text", "pairs", "none")
 
@@ -36,6 +36,8 @@ class Choice:
     """The options that say how to encode."""
 
     tokenizer: str | None = None
+    processor: str | None = None
+    image_folder: Path | None = None
     template: str = "auto"
     prompt: str | None = None
     completion: str | None = None
@@ -54,6 +56,7 @@ class Choice:
     reference_tokenizer: bool = False
 
     def __post_init__(self) -> None:
+        self.tokenizer = self.tokenizer or self.processor
         check_choice("--template", self.template, KINDS)
         if (self.prompt is None) != (self.completion is None):
             raise SetupError("pass both --prompt and --completion, or neither")
@@ -61,6 +64,13 @@ class Choice:
 
     def named_columns(self) -> tuple[str, ...]:
         return tuple(name for name in (self.prompt, self.completion, self.column) if name)
+
+    def notice_images(self, names: Sequence[str]) -> None:
+        """For rows with images, the tokenizer's name is that of the processor too, if there is one."""
+        ignored = {name.casefold() for name in self.ignore_column or ()}
+        has_images = any(_has(names, name) for name in IMAGE_COLUMNS if name not in ignored)
+        if has_images and self.processor is None and self.tokenizer and load_processor(self.tokenizer):
+            self.processor = self.tokenizer
 
     def pick(self, names: Sequence[str]) -> str:
         """The kind of template for these columns. Raises ``SetupError`` if none reads them."""
@@ -119,10 +129,17 @@ class Choice:
             raise SetupError("these rows are not tokenized yet: pass --tokenizer")
         return load_tokenizer(self.tokenizer)
 
+    @cached_property
+    def _processor(self) -> Processor | None:
+        processor = None if self.processor is None else load_processor(self.processor)
+        if processor is None and self.processor is not None:
+            raise SetupError(f"{self.processor} has no processor for images: pass it as --tokenizer")
+        return processor
+
     def _has_chat_template(self) -> bool:
         # mistral-common's wrapper has a chat format and no template. ChatTemplate says what to do about it.
         is_mistral = type(self._tokenizer).__name__ == "MistralCommonBackend"
-        return bool(self.chat_template or self._tokenizer.chat_template or is_mistral)
+        return bool(self.chat_template or self._tokenizer.chat_template or is_mistral or self._processor)
 
     def _pair_template(self, cutting: Cutting | None, options: dict[str, Any]) -> Template:
         if cutting is not None and cutting.overflow == "truncate":  # the template keeps each side's EOS
@@ -144,7 +161,8 @@ class Choice:
                 f"{self.tokenizer} has no chat template: pass --chat-template, or --prompt and --completion"
             )
         return ChatTemplate(
-            self._tokenizer,
+            self._processor or self._tokenizer,
+            image_folder=self.image_folder or ".",
             chat_template=self.chat_template.read_text(encoding="utf-8-sig") if self.chat_template else None,
             chat_template_kwargs=self.variables,
             date=self.date,

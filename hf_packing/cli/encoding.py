@@ -28,9 +28,11 @@ def open_inputs(source: Input, choice: Choice, cutting: Cutting | None = None) -
     opened: list[Opened] = []
     templates: dict[str, Template | None] = {}
     announced = set()
-    for place in source.places:
-        splits = source.open(place, choice.named_columns())
-        names = column_names(next(iter(splits.values())))
+    loaded = [source.open(place, choice.named_columns()) for place in source.places]
+    columns = [column_names(next(iter(splits.values()))) for splits in loaded]
+    for names in columns:
+        choice.notice_images(names)
+    for splits, names in zip(loaded, columns, strict=True):
         kind = choice.pick(names)
         if kind not in templates:
             templates[kind] = choice.build(kind, cutting)

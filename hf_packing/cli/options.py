@@ -19,6 +19,8 @@ _HELP = {
     "encoding": "Of the text files.",
     "quoting": "Whether quotes enclose the cells of a CSV or TSV file.",
     "tokenizer": "A Hub name or a folder.",
+    "processor": "The same, for chats with images. With a column of images, --tokenizer is enough.",
+    "image_folder": "Where the relative paths of images start.",
     "template": f"One of {', '.join(KINDS)}.",
     "prompt": "The column of prompts or sources.",
     "completion": "The column of answers or targets.",

@@ -1,14 +1,17 @@
 """How ``Trainer`` is told what this library's collators need. ``tests/training`` pins its private names."""
 
+import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial, wraps
 from inspect import signature
+from itertools import islice
 from typing import Any, NamedTuple
 
 from hf_packing.core import columns as c
-from hf_packing.core.errors import DataLossWarning
+from hf_packing.core.errors import DataLossWarning, SetupError
 
+_ROWS_SEARCHED_FOR_IMAGES = 200
 _OVERRIDES = "_hf_packing_overrides"
 _CALLBACK = "_hf_packing_callback"
 _MAKE_LOADER = "_hf_packing_loader"
@@ -120,15 +123,15 @@ def introduce_collators() -> None:
 
     @wraps(make_loader)
     def _get_dataloader(trainer: Trainer, /, *arguments: Any, **keywords: Any) -> Any:
-        hooks = hooks_of(trainer)
+        hooks, given = hooks_of(trainer), signature(make_loader).bind(trainer, *arguments, **keywords).arguments
         if hooks is None:
             _warn_of_lost_weights(trainer)
+            _refuse_lost_images(trainer, given["dataset"])
         else:
             hooks.before_loading(trainer, bool(keywords.get("is_training")))
             trainer._set_signature_columns_if_needed()
             trainer._signature_columns = list(dict.fromkeys([*trainer._signature_columns, *hooks.columns]))
         make_ours = vars(trainer).get(_MAKE_LOADER) or (hooks and hooks.loader)
-        given = signature(make_loader).bind(trainer, *arguments, **keywords).arguments
         loader = make_ours(trainer, _loading(trainer, given)) if make_ours else None
         return make_loader(trainer, *arguments, **keywords) if loader is None else loader
 
@@ -149,6 +152,23 @@ def introduce_collators() -> None:
     Trainer._get_dataloader = _get_dataloader
     Trainer._track_num_input_tokens = _track_num_input_tokens
     Trainer._get_num_items_in_batch = _get_num_items_in_batch
+
+
+def introduce_collators_if_imported() -> None:
+    """So that a trainer without a collator of ours refuses rows with images."""
+    if "transformers.trainer" in sys.modules:
+        introduce_collators()
+
+
+def _refuse_lost_images(trainer: Any, dataset: Any) -> None:
+    """A model trains on an image's tokens without its pixels, and raises nothing."""
+    if c.IMAGES not in (getattr(dataset, "column_names", None) or ()) or not trainer.args.remove_unused_columns:
+        return
+    rows = islice(dataset.select_columns(c.IMAGES).with_format(None), _ROWS_SEARCHED_FOR_IMAGES)
+    if any(any(row[c.IMAGES] or ()) for row in rows):
+        raise SetupError(
+            "the trainer would remove the rows' images: pass data_collator=hp.PackedCollator(model, processor)"
+        )
 
 
 def _warn_of_lost_weights(trainer: Any) -> None:

@@ -24,8 +24,13 @@ READ_BY_NAME = frozenset((*ALWAYS_PER_TOKEN, *BOUNDARIES))
 
 #: The name of the source from which ``mix`` took the row.
 MIXED_FROM = "mixed_from"
+#: An example's images, as the bytes or the paths of their files.
+IMAGES = "encoded_images"
+#: For each token: 0 in text, 1 where an image begins, and 2 in the rest of an image.
+IMAGE_TOKENS = "image_tokens"
+IMAGE_START, IN_IMAGE = 1, 2
 #: Packs keep these for each example without being asked. The number is how deep the lists of one example's value nest.
-KEPT_BY_NAME = {MIXED_FROM: 0}
+KEPT_BY_NAME = {MIXED_FROM: 0, IMAGES: 1}
 
 IS_FILLER = "is_filler"
 BUCKET_LENGTH = "bucket_length"
@@ -59,6 +64,7 @@ UNREADABLE = "unreadable"
 DROPS_CALLS = "template drops tool calls"
 DROPS_RESULTS = "template drops tool results"
 NEEDS_WEIGHTS = "a message has a weight other than 0 or 1: pass loss_weights=True to the template"
+CUTS_IMAGES = "too_long, and a cut would part an image from its chat"
 LAST_BATCH = "short last batch"
 
 OVERFLOW_POLICIES = ("drop", "truncate", "split", "error")

@@ -21,6 +21,7 @@ _OTHER = "other reasons"
 _OTHER_LINES = f"{columns.UNREADABLE}: other lines"
 _HINTS = {
     columns.TOO_LONG: 'To keep long rows, raise the limit, or pass overflow="truncate" or "split" where it is set.',
+    columns.CUTS_IMAGES: 'To keep long chats with images, raise the limit or give the template overflow="split_turns".',
     columns.LAST_BATCH: "To keep short batches, leave out drop_last.",
     columns.DROPS_CALLS: "To keep rows with tool calls, pass a chat_template that shows them.",
     columns.DROPS_RESULTS: "To keep rows with tool results, pass a chat_template that shows them.",

@@ -16,3 +16,5 @@ Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
 TokenizerLike: TypeAlias = "PreTrainedTokenizerBase | ProcessorMixin | str | os.PathLike[str]"
 #: The ``tokenizers`` object behind a fast tokenizer.
 Backend: TypeAlias = "tokenizers.Tokenizer"
+#: A processor of transformers, which holds a tokenizer and an image processor.
+Processor: TypeAlias = Any

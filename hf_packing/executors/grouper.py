@@ -7,9 +7,9 @@ from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
-from datasets import Features, List
+from datasets import Features, Image, List
 
-from hf_packing.core.columns import KEPT_BY_NAME
+from hf_packing.core.columns import IMAGES, KEPT_BY_NAME
 from hf_packing.core.ledger import Ledger
 from hf_packing.core.ragged import Flags, Ints
 from hf_packing.core.schema import Role, Schema
@@ -22,6 +22,8 @@ from hf_packing.tables.source import Source
 
 #: An example leaves at the latest this many windows after it arrived.
 MAX_WAIT = 16
+#: As images, files that are given by their paths go into what `save_to_disk` and `push_to_hub` write.
+IMAGES_FEATURE = List(List(Image(decode=False)))
 
 
 class Grouper(ABC):
@@ -87,6 +89,8 @@ class Grouper(ABC):
         for name, feature in self.kept_features.items():
             has_items = self.kept_features.arrow_schema.field(name).type != self.schema.columns[name].type
             kept[name] = List(feature.feature if has_items and name in KEPT_BY_NAME else feature)
+        if IMAGES in kept:
+            kept[IMAGES] = IMAGES_FEATURE
         plain = Features.from_arrow_schema(empty.drop_columns(list(kept)).schema)
         return Features({name: kept.get(name) or plain[name] for name in empty.column_names})
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
+from hf_packing.core import columns as c
 from hf_packing.core.errors import DataError
 from hf_packing.core.ragged import Ints, group_sums, offsets_of
 from hf_packing.core.schema import Role, Schema
@@ -30,12 +31,18 @@ def with_column_costs(examples: Examples, batch: pa.RecordBatch, schema: Schema,
     """Note the costs under the limits on columns, while the examples' rows are at hand.
 
     A number costs itself, a list of numbers its sum over the example, and any other list its length.
+    The two columns of images cost the example's images, and its tokens that stand for them.
     """
     for limit in budget.limits:
         if limit.column is None:
             continue
         array, column = column_or_nulls(batch, limit.column), schema.columns[limit.column]
-        if column.role == Role.TOKEN or is_summed(column.type):
+        if limit.column in (c.IMAGES, c.IMAGE_TOKENS):
+            marks = Lists.of(column_or_nulls(batch, c.IMAGE_TOKENS)).ragged()
+            running = offsets_of(marks.values == c.IMAGE_START if limit.column == c.IMAGES else marks.values > 0)
+            starts = marks.starts[examples.rows] + examples.starts
+            costs = running[starts + examples.lengths] - running[starts]
+        elif column.role == Role.TOKEN or is_summed(column.type):
             lists = Lists.of(array)
             starts, lengths = lists.starts[examples.rows], lists.lengths[examples.rows]
             if column.role == Role.TOKEN:

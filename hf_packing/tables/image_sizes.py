@@ -9,8 +9,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from hf_packing.core.errors import SetupError
+from hf_packing.core.image_header import upright_size
 from hf_packing.core.types import Json
-from hf_packing.tables.image_header import upright_size
 from hf_packing.tables.lists import is_list, is_number, to_numpy
 
 Opener = Callable[[str, str], IO[bytes]]

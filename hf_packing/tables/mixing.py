@@ -20,7 +20,7 @@ from hf_packing.tables.source import Source, cast_whole
 from hf_packing.tables.survey import Survey
 
 #: Where a source lacks one of these, every token has this value.
-_DEFAULTS = {**dict.fromkeys(c.LOSS_MASKS, 1), c.LOSS_WEIGHTS: 1, c.TOKEN_TYPE_IDS: 0}
+_DEFAULTS = {**dict.fromkeys(c.LOSS_MASKS, 1), c.LOSS_WEIGHTS: 1, c.TOKEN_TYPE_IDS: 0, c.IMAGE_TOKENS: 0}
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,8 @@ def fit(block: Block, examples: Examples, budget: Budget, overflow: str) -> Exam
     if overflow in ("drop", "error"):
         for limit in on_tokens:
             examples = _within(block, examples, limit, overflow, budget.shares_prefixes)
+    if c.IMAGES in block.schema.columns and on_tokens:
+        examples = _with_images_uncut(block, examples, on_tokens[0].capacity, overflow)
     trained = _trained_flags(block)
     if overflow == "truncate":
         examples = _truncated(examples.with_fact(_UNCUT, examples.sizes), budget)
@@ -59,6 +61,15 @@ def _within(block: Block, examples: Examples, limit: Limit, overflow: str, share
             examples.rows,
         )
     return block.drop(examples, is_over, c.TOO_LONG if is_on_tokens else f"{c.OVER_LIMIT} {limit.name}")
+
+
+def _with_images_uncut(block: Block, examples: Examples, capacity: int, overflow: str) -> Examples:
+    """A long example may lose the text after its last image. Its pieces would be about a picture that they lack."""
+    marks = block.lists(c.IMAGE_TOKENS).ragged()
+    starts = marks.starts[examples.rows] + examples.starts
+    kept = np.minimum(examples.lengths, capacity) if overflow == "truncate" else 0
+    loses_images = any_between(marks.values > 0, starts + kept, starts + examples.lengths)
+    return block.drop(examples, loses_images & (examples.lengths > capacity), c.CUTS_IMAGES)
 
 
 def _truncated(examples: Examples, budget: Budget) -> Examples:

@@ -76,8 +76,8 @@ class Source:
             return np.concatenate(slices, dtype=kind.to_pandas_dtype(), casting="unsafe")
         return pa.concat_arrays([cast_whole(name, pa.array(part), kind) for part in slices])
 
-    def take(self, name: str, kind: pa.DataType, rows: Ints, starts: Ints) -> pa.Array:
-        """A column's value for each example, which is given by its row and by where it starts in it."""
+    def take(self, name: str, kind: pa.DataType, rows: Ints, starts: Ints | None) -> pa.Array:
+        """A column's value for each example, by its row and where it starts in it. Without ``starts``, whole rows."""
         order = np.argsort(rows, kind="stable")
         owners, firsts = np.unique(self._batch_of(rows[order]), return_index=True)
         parts = [pa.nulls(0, kind)]
@@ -85,7 +85,10 @@ class Source:
             batch, local = self.batches[owner], rows[group] - self.first_rows[owner]
             array = self._array(batch, name)
             is_listed = name in c.KEPT_BY_NAME and list_depth(array.type) > c.KEPT_BY_NAME[name]
-            values = _items(batch, array, local, starts[group]) if is_listed else array.take(local)
+            if starts is not None and is_listed:
+                values = _items(batch, array, local, starts[group])
+            else:
+                values = array.take(local)
             parts.append(cast_whole(name, values, kind))
         return pa.concat_arrays(parts).take(np.argsort(order))
 
@@ -96,7 +99,7 @@ class Source:
             arrays = [batch[field.name] for batch in self.batches]
             is_numbers = pa.types.is_list(field.type) and is_number(field.type.value_type)
             if not is_numbers or any(array.null_count or array.values.null_count for array in arrays):
-                columns.append(pa.concat_arrays(arrays).take(rows))
+                columns.append(self.take(field.name, field.type, rows, None))
                 continue
             lengths = np.concatenate([Lists.of(array).lengths for array in arrays])[rows]
             values = self.tokens(field.name, field.type.value_type, rows, np.zeros_like(rows), lengths)

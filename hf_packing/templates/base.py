@@ -9,8 +9,10 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 
+from hf_packing.compat.lazy_rows import lazy_data
 from hf_packing.core import columns as c
 from hf_packing.core.errors import DataError, RowError, check_choice, check_names, check_optional_int
+from hf_packing.core.image_files import IMAGES_OF_EXAMPLES
 from hf_packing.core.schema import INPUT, Column, Role, Schema, TokenSequence
 from hf_packing.core.stamp import Stamp, kind_of
 from hf_packing.core.types import Tokenizer, TokenizerLike
@@ -82,7 +84,8 @@ class Template:
         (outcome,) = self._run(self._encode_rows, rows, None)
         if not isinstance(outcome, Encoding):
             return {}
-        return {name: outcome.column(name).tolist() for name in self._list_columns()}
+        images = {c.IMAGES: outcome.images} if any(outcome.images) else {}
+        return {name: outcome.column(name).tolist() for name in self._list_columns()} | images
 
     def __call__(self, data: Any, indices: int | Sequence[int] | None = None) -> Any:
         """Encode the row or the batch that ``.map`` passes."""
@@ -94,6 +97,8 @@ class Template:
         if isinstance(data, pa.Table):
             return with_columns(data, output.as_table(self._outcomes(rows, numbers), rows))
         columns = output.as_dict(self._outcomes(rows, numbers), rows)
+        if c.IMAGES in columns and lazy_data(data) is not None:  # the first rows may not show `map` the type
+            columns[c.IMAGES] = list(pa.array(columns[c.IMAGES], IMAGES_OF_EXAMPLES))
         return columns if is_batch else {name: column[0] for name, column in columns.items()}
 
     def __getstate__(self) -> dict[str, object]:
@@ -135,6 +140,10 @@ class Template:
         """Whether one of these rows needs that column."""
         return False
 
+    @property
+    def _takes_images(self) -> bool:
+        return False
+
     def _warm_up(self) -> None:
         """Build what worker processes can inherit."""
         _ = self._stamp
@@ -164,7 +173,7 @@ class Template:
 
     @property
     def _output(self) -> OutputColumns:
-        return OutputColumns(self._list_columns(), self._note_columns(), self._stamp)
+        return OutputColumns(self._list_columns(), self._note_columns(), self._stamp, self._takes_images)
 
     def _output_beside(self, raw_names: tuple[str, ...]) -> OutputColumns:
         """``map`` keeps the raw columns. Those that the user ignores, or that are named like masks, are declared so."""

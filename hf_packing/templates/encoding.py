@@ -9,6 +9,7 @@ import numpy as np
 
 from hf_packing.core import columns as c
 from hf_packing.core.errors import DataError, RowError, SetupError
+from hf_packing.core.image_files import ImageFile
 from hf_packing.core.ragged import Numbers
 
 Columns = dict[str, Numbers]
@@ -24,12 +25,21 @@ class Example:
     columns: Columns
     #: The token counts after which a whole assistant turn has ended.
     turn_ends: Sequence[int] = ()
+    images: Sequence[ImageFile] = ()
 
     def __len__(self) -> int:
         return len(self.columns[c.INPUT_IDS])
 
     def cut(self, start: int, stop: int) -> "Example":
-        return Example({name: values[start:stop] for name, values in self.columns.items()})
+        """With the images that lie wholly inside. It ends early, before an image that ``stop`` would cut."""
+        if not self.images:
+            return Example({name: values[start:stop] for name, values in self.columns.items()})
+        marks = self.columns[c.IMAGE_TOKENS]
+        starts = np.flatnonzero(marks == c.IMAGE_START)
+        if stop < len(marks) and marks[stop] == c.IN_IMAGE:
+            stop = int(starts[starts < stop][-1])
+        images = [image for image, at in zip(self.images, starts, strict=True) if start <= at < stop]
+        return Example({name: values[start:stop] for name, values in self.columns.items()}, images=images)
 
     def is_trained(self) -> bool:
         return c.LABELS not in self.columns or bool((self.columns[c.LABELS] != c.IGNORE).any())
@@ -42,6 +52,10 @@ class Encoding:
     examples: list[Example] = field(default_factory=list)
     truncated_tokens: int = 0
     has_markers: bool = False
+
+    @property
+    def images(self) -> list[list[ImageFile]]:
+        return [list(example.images) for example in self.examples]
 
     def column(self, name: str) -> Numbers:
         if name == c.SEQ_LENGTHS:
@@ -64,7 +78,8 @@ def from_mapping(output: Mapping[str, Any] | None, types: Mapping[str, str]) -> 
         raise SetupError(f"a template must return a dict with input_ids, got {type(output).__name__}")
     if not output:
         raise RowError(c.EMPTY)
-    unknown = output.keys() - {*types, c.ATTENTION_MASK}
+    images = [image for own in output.get(c.IMAGES) or () for image in own] if c.IMAGE_TOKENS in types else []
+    unknown = output.keys() - {*types, c.ATTENTION_MASK, *([c.IMAGES] if c.IMAGE_TOKENS in types else [])}
     if unknown:
         raise SetupError(f"the template returned {sorted(unknown)}; declare each in its `token_columns`, with a dtype")
     types = {
@@ -85,7 +100,9 @@ def from_mapping(output: Mapping[str, Any] | None, types: Mapping[str, str]) -> 
         columns[name] = given.astype(dtype)[real]
         if np.dtype(dtype).kind != "f" and (columns[name] != given[real]).any():
             raise RowError(f"{name} does not fit {dtype}")
-    whole = Example(columns)
+    whole = Example(columns, images=images)
+    if c.IMAGE_TOKENS in columns and np.count_nonzero(columns[c.IMAGE_TOKENS] == c.IMAGE_START) != len(images):
+        raise RowError(f"{c.IMAGES} does not have the images that {c.IMAGE_TOKENS} marks")
     edges = np.cumsum([0, *output.get(c.SEQ_LENGTHS, [len(whole)])]).tolist()
     if edges[-1] != len(whole):
         raise RowError("seq_lengths does not add up to the row's tokens")

@@ -55,7 +55,7 @@ def guard_for(name: str, guards: Mapping[str, Guard]) -> Guard | None:
 
 
 def _media(value: object, read: Iterable[object]) -> str | None:
-    return "holds media, which the model would not be shown"
+    return "holds media, which the model would not be shown (ChatTemplate(processor) reads `image` and `images`)"
 
 
 def _preference(value: object, read: Iterable[object]) -> str | None:

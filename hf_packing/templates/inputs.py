@@ -13,7 +13,17 @@ from hf_packing.templates.guards import Guard, guard_for, leave_out
 from hf_packing.templates.rows import InputRow, Row, Storage, plain
 
 # A second template may be mapped over what a first one wrote.
-_WRITTEN_BY_TEMPLATES = (c.INPUT_IDS, c.LABELS, c.LOSS_WEIGHTS, c.POSITION_IDS, c.SEQ_LENGTHS, c.BUNDLE_SIZES, *c.NOTES)
+_WRITTEN_BY_TEMPLATES = (
+    c.INPUT_IDS,
+    c.LABELS,
+    c.LOSS_WEIGHTS,
+    c.POSITION_IDS,
+    c.SEQ_LENGTHS,
+    c.BUNDLE_SIZES,
+    c.IMAGES,
+    c.IMAGE_TOKENS,
+    *c.NOTES,
+)
 
 
 @dataclass(frozen=True)

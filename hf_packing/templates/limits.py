@@ -11,6 +11,8 @@ def fit(encoding: Encoding, max_length: int | None, overflow: str) -> Encoding:
     for example in encoding.examples:
         if max_length is None or len(example) <= max_length:
             fitted.append(example)
+        elif overflow == "split" and example.images:
+            raise RowError(c.CUTS_IMAGES)
         elif overflow == "split":
             fitted += [example.cut(start, start + max_length) for start in range(0, len(example), max_length)]
         elif overflow == "truncate":

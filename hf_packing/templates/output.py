@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from hf_packing.core import columns as c
 from hf_packing.core.errors import RowError
+from hf_packing.core.image_files import IMAGES_OF_EXAMPLES
 from hf_packing.core.ragged import offsets_of
 from hf_packing.templates.encoding import Encoding, Outcome
 from hf_packing.templates.rows import InputRow
@@ -32,11 +33,13 @@ class OutputColumns:
     lists: Mapping[str, str]
     notes: Sequence[str]
     stamp: str
+    has_images: bool = False
 
     @property
     def schema(self) -> pa.Schema:
         lists = {name: pa.list_(pa.from_numpy_dtype(np.dtype(dtype))) for name, dtype in self.lists.items()}
-        return pa.schema(lists | {name: _NOTE_TYPES[name] for name in self.notes})
+        images = {c.IMAGES: IMAGES_OF_EXAMPLES} if self.has_images else {}
+        return pa.schema(lists | images | {name: _NOTE_TYPES[name] for name in self.notes})
 
     def as_dict(self, outcomes: Sequence[Outcome], rows: Sequence[InputRow]) -> dict[str, list[Any]]:
         # Typed arrays, empty ones too, let `datasets` infer the features even if the first rows all fail.
@@ -44,7 +47,12 @@ class OutputColumns:
             name: [item.column(name) if isinstance(item, Encoding) else np.zeros(0, dtype) for item in outcomes]
             for name, dtype in self.lists.items()
         }
-        return lists | {name: self._note(name, outcomes, rows) for name in self.notes}
+        images = (
+            {c.IMAGES: [item.images if isinstance(item, Encoding) else [] for item in outcomes]}
+            if self.has_images
+            else {}
+        )
+        return lists | images | {name: self._note(name, outcomes, rows) for name in self.notes}
 
     def as_table(self, outcomes: Sequence[Outcome], rows: Sequence[InputRow]) -> pa.Table:
         columns: dict[str, Any] = self.as_dict(outcomes, rows)

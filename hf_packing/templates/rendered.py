@@ -8,6 +8,7 @@ import numpy as np
 
 from hf_packing.core import columns as c
 from hf_packing.core.errors import MAX_ROW_TOKENS, DataError, RowError, SetupError, check_choice
+from hf_packing.core.image_files import ImageFile
 from hf_packing.core.types import TokenizerLike
 from hf_packing.templates.base import Template
 from hf_packing.templates.encoding import Encoding, Example, Outcome, attempt
@@ -27,6 +28,8 @@ class Rendering(NamedTuple):
     #: Whether everything outside the spans is trained.
     rest_trained: bool = False
     has_markers: bool = False
+    #: Each has one of the text's last spans, after those that ``trained`` describes.
+    images: Sequence[ImageFile] = ()
 
 
 class RenderedTemplate(Template):
@@ -48,7 +51,8 @@ class RenderedTemplate(Template):
         names = list(outcome.examples[0].columns)
         if len(outcome.examples) > 1:
             names.append(c.SEQ_LENGTHS)
-        return {name: outcome.column(name).tolist() for name in names}
+        images = {c.IMAGES: outcome.images} if c.IMAGE_TOKENS in names else {}
+        return {name: outcome.column(name).tolist() for name in names} | images
 
     def _render(self, row: InputRow) -> list[Rendering]:
         """One rendering for each example that the row makes."""

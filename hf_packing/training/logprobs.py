@@ -5,7 +5,7 @@ import torch
 from hf_packing.core import columns as c
 from hf_packing.core.errors import DataError
 from hf_packing.training.collators.rows import Row
-from hf_packing.training.isolation.layout import segments_of
+from hf_packing.training.isolation.layout import segments_of, text_positions
 from hf_packing.training.isolation.seq2seq import TARGET_SEGMENTS
 from hf_packing.training.isolation.tensors import plain
 
@@ -35,7 +35,7 @@ def real_tokens(batch: Row) -> torch.Tensor:
     """Which tokens of a batch of packs are not padding. That is one token over and over, with no label."""
     if batch.get(IS_REAL) is not None:
         return batch[IS_REAL]
-    ids, begins = plain(batch[c.INPUT_IDS]), _begins(segments_of(batch[c.POSITION_IDS]))
+    ids, begins = plain(batch[c.INPUT_IDS]), _begins(segments_of(text_positions(batch[c.POSITION_IDS])))
     runs = begins.cumsum(0) - 1
     is_telling = ids.flatten() != ids.flatten()[begins][runs]
     if batch.get(c.LABELS) is not None:
@@ -51,7 +51,7 @@ def _example_numbers(batch: Row) -> tuple[torch.Tensor, int]:
     elif batch.get(c.POSITION_IDS) is None or getattr(batch.get(c.ATTENTION_MASK), "ndim", 0) == 2:
         return torch.arange(shape[0])[:, None].expand(shape), shape[0]
     else:
-        segments, real = segments_of(batch[c.POSITION_IDS]), real_tokens(batch)
+        segments, real = segments_of(text_positions(batch[c.POSITION_IDS])), real_tokens(batch)
     begins = _begins(segments) & real.flatten()
     return (begins.cumsum(0) - 1).view(shape), int(begins.sum())
 

@@ -1,6 +1,6 @@
 """``verify``: run a few packs both ways on the user's own model and collator."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, islice, pairwise
 from typing import Any, TypeVar
@@ -11,6 +11,9 @@ import torch
 from hf_packing.core import columns as c
 from hf_packing.core.errors import DataError, IsolationError, SetupError, check_int
 from hf_packing.core.schema import INPUT, TARGET, TokenSequence
+from hf_packing.core.types import Processor
+from hf_packing.templates.tokenizing.tokenizer import takes_images
+from hf_packing.training.collators.images import ImageInputs, take_images
 from hf_packing.training.collators.packed import PackedCollator
 from hf_packing.training.collators.packs import Pack, packs_in
 from hf_packing.training.collators.rows import Arrays, Batch, Row
@@ -53,6 +56,7 @@ def verify(
     packed: Iterable[Row],
     *,
     collator: Callable[[list[Batch]], Row] | None = None,
+    processor: Processor = None,
     num_packs: int = 2,
     tolerance: float | None = None,
     gradients: bool = True,
@@ -61,16 +65,18 @@ def verify(
 
     It also changes each pack's first example and checks that the others do not notice, which shows
     leaks that the rounding of half precision would hide. ``collator`` is ``PackedCollator(model)`` by default.
+    Packs with images need the ``processor``, here or in the collator.
     ``gradients=False`` saves the memory of a backward pass. The model's own ``.grad`` is left as it was.
     """
     if not isinstance(model, torch.nn.Module):
         raise SetupError(f"verify runs the model, so it needs the model itself, got {type(model).__name__}")
     if isinstance(packed, Mapping):
         raise SetupError("verify takes one split, such as packed['train']")
-    collate = collator or PackedCollator(model)
+    collate = collator or PackedCollator(model, processor)
+    images = ImageInputs(processor) if takes_images(processor) else getattr(collate, "_images", None)
     predicted = TARGET if config_of(model).is_encoder_decoder and not is_classifier(model) else INPUT
     shared = (row for row in islice(packed, _ROWS_SEARCHED) if len(_unlabelled([row], predicted)[0]) > 1)
-    rows = [dict(row) for row in islice(shared, check_int("num_packs", num_packs))]
+    rows = _chosen(shared, check_int("num_packs", num_packs), wants_images=images is not None)
     if not rows:
         raise DataError(f"none of the first {_ROWS_SEARCHED} rows holds two examples, so there is nothing to verify")
     if is_masked_lm(model):  # with nothing to predict, the collator masks nothing
@@ -80,14 +86,29 @@ def verify(
         return _verify_classifier(model, collate(rows), _unlabelled(rows, INPUT), limit, gradients)
     packs = packs_in(rows, [c.TOKEN_TYPE_IDS], predicted)
     batch = collate(rows)
+    alone = [_inputs_alone(example, images) for example in _flat(packs)]
+    changed = _with_first_examples_changed(batch, packs, images)
     places = _locate(batch, packs, predicted.tokens)
 
     with evaluating(model):
         with torch.no_grad():
-            difference = _compare_outputs(model, batch, packs, places, limit)
+            difference = _compare_outputs(model, batch, changed, alone, places, limit)
         _check_first_labels(model, batch, places)
-        gradient_difference = _compare_gradients(unwrap(model), batch, packs, places, limit) if gradients else None
+        gradient_difference = _compare_gradients(unwrap(model), batch, alone, places, limit) if gradients else None
     return Verification(len(packs), len(_flat(packs)), difference, limit, gradient_difference)
+
+
+def _chosen(rows: Iterator[Row], count: int, wants_images: bool) -> list[Batch]:
+    """The first rows, and where there are images, the first that have some."""
+    chosen, others = [], list[Row]()
+    for row in rows:
+        if not wants_images or any(c.IMAGES in example for example in _unlabelled([row], INPUT)[0]):
+            chosen.append(row)
+        elif len(others) < count:
+            others.append(row)
+        if len(chosen) == count:
+            break
+    return [dict(row) for row in [*chosen, *others][:count]]
 
 
 def _unlabelled(rows: Sequence[Row], predicted: TokenSequence) -> list[Pack]:
@@ -124,12 +145,13 @@ def _verify_classifier(
 
 
 def _compare_outputs(
-    model: torch.nn.Module, batch: Row, packs: list[Pack], places: list[list[slice]], limit: float
+    model: torch.nn.Module, batch: Row, other: Row, alone: list[Batch], places: list[list[slice]], limit: float
 ) -> float:
+    """``other`` is the batch with each pack's first example changed."""
     together = _outputs(model, batch)
-    pairs = zip(_flat(places), _flat(packs), strict=True)
+    pairs = zip(_flat(places), alone, strict=True)
     difference = max(error_of(together[place], _outputs_alone(model, example)) for place, example in pairs)
-    changed = _outputs(model, _with_first_examples_changed(batch, packs))
+    changed = _outputs(model, other)
     influence = max(error_of(changed[place], together[place]) for pack in places for place in pack[1:])
     if difference > limit or influence > influence_tolerance(limit):
         fault = (
@@ -143,7 +165,7 @@ def _compare_outputs(
 
 
 def _compare_gradients(
-    model: torch.nn.Module, batch: Row, packs: list[Pack], places: list[list[slice]], limit: float
+    model: torch.nn.Module, batch: Row, examples: list[Batch], places: list[list[slice]], limit: float
 ) -> float | None:
     """None if the model has nothing to train."""
     sample = GradientSample(model)
@@ -153,7 +175,7 @@ def _compare_gradients(
         outputs = _outputs(model, batch)
         together = sample.of([torch.cat([outputs[place] for place in _flat(places)])])
         del outputs
-        alone = sample.of(_outputs_alone(model, example) for example in _flat(packs))
+        alone = sample.of(_outputs_alone(model, example) for example in examples)
     difference = error_of(together, alone)
     if difference > _GRADIENT_ALLOWANCE * limit:
         raise IsolationError(
@@ -183,16 +205,27 @@ def _locate(batch: Row, packs: list[Pack], name: str) -> list[list[slice]]:
     return places
 
 
-def _outputs_alone(model: torch.nn.Module, example: Arrays) -> torch.Tensor:
+def _inputs_alone(example: Arrays, images: ImageInputs | None) -> Batch:
+    """With no positions, so that the model works them out itself."""
+    arrays = dict(example)
+    files = take_images([arrays], images)
+    pixels = images.inputs([arrays], files) if images and any(files) else {}
+    return {name: torch.from_numpy(ids.astype(np.int64))[None] for name, ids in arrays.items()} | pixels
+
+
+def _outputs_alone(model: torch.nn.Module, inputs: Batch) -> torch.Tensor:
     with cache_off(model):
-        return _outputs(model, {name: torch.from_numpy(ids.astype(np.int64))[None] for name, ids in example.items()})
+        return _outputs(model, inputs)
 
 
-def _with_first_examples_changed(batch: Row, packs: list[Pack]) -> Batch:
+def _with_first_examples_changed(batch: Row, packs: list[Pack], images: ImageInputs | None) -> Batch:
+    """The tokens that stand for pixels stay, since the model counts them."""
     ids = batch[c.INPUT_IDS].clone().contiguous()
-    low, high = ids.min(), ids.max()
+    is_text = ~torch.isin(ids, torch.tensor([] if images is None else images.pixel_ids, dtype=ids.dtype))
+    low, high = ids[is_text].min(), ids[is_text].max()
     for first, *_ in _locate(batch, packs, c.INPUT_IDS):
-        ids.view(-1)[first] = torch.where(ids.view(-1)[first] == high, low, high)
+        own = ids.view(-1)[first]
+        ids.view(-1)[first] = torch.where(is_text.view(-1)[first], torch.where(own == high, low, high), own)
     return {**batch, c.INPUT_IDS: ids}
 
 

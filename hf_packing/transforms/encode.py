@@ -27,6 +27,7 @@ from hf_packing.templates.base import Template
 from hf_packing.transforms.encoders import Encoder, FunctionCoder, RowFunction
 
 _CHUNK_BYTES = 2**18
+_CHUNK_BYTES_WITH_IMAGES = 2**23
 _CHUNK_ROWS = 1000
 
 
@@ -47,6 +48,7 @@ def encode(
         raise SetupError(f"template must be a Template or a function, got {template!r}")
     keep = check_names("keep_columns", keep_columns)
 
+    takes_images = isinstance(template, Template) and template._takes_images
     weighted = template._weighted if isinstance(template, Template) else None
 
     def on_dataset(rows: Dataset, cache: Caching) -> Dataset:
@@ -66,6 +68,9 @@ def encode(
         return run(weighted)
 
     def on_stream(rows: IterableDataset) -> IterableDataset:
+        if takes_images and rows.features and not keep:
+            rows = rows.decode(False)  # so that the template gets the files, and not their pixels
+
         def job() -> ChunkJob:
             known = rows.features or (stream_sample(rows, SAMPLE_ROWS, needs_tokens=False).features if keep else None)
             coder = suited_to(template, _first_rows(rows))
@@ -127,7 +132,8 @@ def _tables(dataset: Dataset, encoder: Encoder, caching: Caching) -> Generator[p
     rows = dataset.with_format("arrow", columns=encoder.columns(dataset.column_names))
     row_bytes = 1 + dataset.data.nbytes // max(1, len(dataset.data))
     share = -(-len(dataset) // (caching.num_proc or 1))
-    size = max(1, min(_CHUNK_BYTES // row_bytes, caching.writer_batch_size or _CHUNK_ROWS, share))
+    chunk_bytes = _CHUNK_BYTES_WITH_IMAGES if c.IMAGES in encoder.features else _CHUNK_BYTES
+    size = max(1, min(chunk_bytes // row_bytes, caching.writer_batch_size or _CHUNK_ROWS, share))
     tasks = ((rows[start : start + size], start) for start in range(0, len(rows), size))
     with (
         closing(ordered_map(encoder, tasks, caching.num_proc)) as tables,

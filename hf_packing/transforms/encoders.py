@@ -10,6 +10,7 @@ from datasets import Features
 from hf_packing.core import columns as c
 from hf_packing.core.errors import DataError, RowError, SetupError
 from hf_packing.core.types import JsonObject
+from hf_packing.executors.grouper import IMAGES_FEATURE
 from hf_packing.executors.stream.convert import Chunk, as_batch
 from hf_packing.tables.lists import is_list
 from hf_packing.templates.base import Template
@@ -30,6 +31,8 @@ class Encoder:
         self.features = Features.from_arrow_schema(
             coder._output.schema if isinstance(coder, Template) else coder.schema
         )
+        if c.IMAGES in self.features:
+            self.features[c.IMAGES] = IMAGES_FEATURE
         clash = kept.keys() & self.features.keys()
         if clash:
             raise SetupError(f"keep_columns names {sorted(clash)}, which the template writes")

@@ -33,6 +33,7 @@ from hf_packing.tables.costs import costs_of, summed, with_column_costs
 from hf_packing.tables.examples import Examples, Groups
 from hf_packing.tables.inference import check_named, schema_for_packing
 from hf_packing.tables.likeness import GROUP, IDS, distinct_in, groups_of, ids_of
+from hf_packing.tables.lists import Lists, column_or_nulls, has_values
 from hf_packing.tables.scan import find_examples
 from hf_packing.tables.source import Source
 from hf_packing.transforms.mix import warn_of_lost_schedule
@@ -180,6 +181,8 @@ class Packer(Grouper):
         return Schema(columns, tokenizers=self.schema.tokenizers)
 
     def find(self, batch: pa.RecordBatch, numbers: Ints, ledger: Ledger) -> Examples:
+        if self.options.plan.strategy == "wrap" or self.shares_prefixes:
+            _refuse_images(batch)
         # `wrap` cuts long rows anyway, and loses nothing by it.
         cuts = self.options.plan.strategy == "wrap" and self.options.overflow in ("drop", "split")
         budget = Budget() if cuts else self.budget
@@ -266,6 +269,11 @@ class Packer(Grouper):
 
     def build(self, source: Source, groups: Groups) -> pa.Table:
         return packed_table(source, self.schema, groups, self.options.position_ids)
+
+
+def _refuse_images(batch: pa.RecordBatch) -> None:
+    if has_values(batch, c.IMAGES) and Lists.of(column_or_nulls(batch, c.IMAGE_TOKENS)).numbers().any():
+        raise SetupError("these rows have images, which strategy='wrap' would cut and share_prefixes cannot tell apart")
 
 
 def _schema_for(sample: Sample, options: PackOptions) -> Schema:

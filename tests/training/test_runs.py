@@ -6,6 +6,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
 from datasets import Dataset
 from helpers import on_two_ranks
 from models import examples, tiny

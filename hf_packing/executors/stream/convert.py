@@ -8,7 +8,9 @@ from datasets import Features
 from datasets.arrow_writer import TypedSequence
 from datasets.features.features import require_storage_cast
 
+from hf_packing.core.columns import IMAGES
 from hf_packing.core.errors import DataError
+from hf_packing.core.image_files import IMAGES_OF_EXAMPLES
 from hf_packing.core.types import JsonObject
 from hf_packing.tables.lists import one_batch
 from hf_packing.tables.source import cast_whole
@@ -62,6 +64,10 @@ def other_columns(chunk: Chunk, known: set[str]) -> dict[str, pa.DataType | None
 
 
 def _to_arrow(values: list[Any], name: str, features: Features) -> pa.Array:
+    if name == IMAGES:  # the first rows may have no image to show the type
+        is_flat = any(isinstance(item, dict) for value in values for item in value or ())
+        kind = IMAGES_OF_EXAMPLES.value_type if is_flat else IMAGES_OF_EXAMPLES
+        return pa.array(values, features.arrow_schema.field(name).type if name in features else kind)
     if name in features and require_storage_cast(features[name]):  # images, classes and JSON have their own encoding
         return pa.array(TypedSequence(features.encode_column(values, name), type=features[name]))
     try:

@@ -40,6 +40,8 @@ _FEWEST_GROUPS_IN_A_WINDOW = 2
 # With fewer shards than this, `.shuffle()` leaves a stream that is a few buffers long mostly in order.
 _FEW_SHARDS = 8
 _FEW_BUFFERS = 3
+_IMAGE_BYTES_IN_A_WINDOW = 2**25
+_ROWS_WITH_IMAGES_AT_A_TIME = 16
 
 
 class WindowJob(Job):
@@ -77,6 +79,8 @@ class WindowJob(Job):
         """The new rows of a window. Where rows are short beside the limit, that is more than ``buffer_size``."""
         size = self.options["buffer_size"]
         wanted = max(size - len(progress.waits), (size + 1) // 2)
+        if c.IMAGES in self.grouper.schema.columns:
+            return self._read_images(reader, progress, wanted)
         groups = max(_FEWEST_GROUPS_IN_A_WINDOW, size // _ROWS_PER_GROUP_IN_A_WINDOW)
         most_tokens, most_rows = (groups * limit for limit in self.grouper.largest_group)
         chunks: list[Chunk] = []
@@ -88,6 +92,17 @@ class WindowJob(Job):
             tokens += _tokens_in(chunks[-1]) if most_tokens else 0
             expected = -(-(most_tokens - tokens) * rows // max(1, tokens))
             wanted = min(expected, most_rows - rows, rows)
+        return joined(chunks)
+
+    def _read_images(self, reader: Reader, progress: Progress, wanted: int) -> Chunk:
+        """Fewer rows where they hold large files, since the window is in every checkpoint."""
+        chunks: list[Chunk] = []
+        size = 0
+        while wanted and size < _IMAGE_BYTES_IN_A_WINDOW and not progress.ended:
+            count = min(wanted, _ROWS_WITH_IMAGES_AT_A_TIME)
+            chunks.append(reader.read(count))
+            progress.ended, wanted = len(chunks[-1]) < count, wanted - count
+            size += as_batch(chunks[-1], [c.IMAGES], self.grouper.kept_features).nbytes
         return joined(chunks)
 
     def _notice_weak_shuffle(self, rows: int) -> None:
@@ -113,12 +128,13 @@ class WindowJob(Job):
         if len(rows):
             new = grouper.find(rows, numbers[held_over:], record.ledger)
             parts.append(replace(new, rows=new.rows + held_over))
+        usual_rows = 0 if c.IMAGES in grouper.schema.columns else self.options["buffer_size"]
         window = Window(
             Examples.concat(parts or [grouper.no_examples]),
             numbers,
             seed=(self.options["seed"], progress.windows, *seeds),
             emitted=record.ledger.totals["rows"] if progress.ended else None,
-            carry_size=max(self.options["buffer_size"], len(rows)) // 2,
+            carry_size=max(usual_rows, len(rows)) // 2,
             waits=waits,
         )
         ready, waiting = settle(grouper, window, record)

@@ -2,7 +2,9 @@
 
 import re
 
+from hf_packing.core import columns as c
 from hf_packing.core.errors import printable
+from hf_packing.core.stamp import declared_by
 from hf_packing.reporting.report import stored_report
 from hf_packing.stored.manifest import MANIFEST_NAME, Entries, stamps_in
 from hf_packing.stored.migrations import Stored
@@ -35,15 +37,21 @@ def training_snippet(repo_id: str, config_name: str, split: str, entry: Stored) 
     tokenizer = next((stamp.tokenizer for stamp in stamps_in(entry) if stamp.tokenizer), "your/model")
     is_packed = entry["report"]["batches"] is None
     model = "AutoModelForSeq2SeqLM" if entry["report"]["target_tokens"] else "AutoModelForCausalLM"
+    collator = "hp.PackedCollator(model)" if is_packed else "hp.PaddingCollator(name)"
+    imported = model
+    if any(c.IMAGE_TOKENS in declared_by(str(stamp)).columns for stamp in stamps_in(entry)):
+        model, processor = "AutoModelForImageTextToText", "AutoProcessor.from_pretrained(name)"
+        collator = f"hp.PackedCollator(model, {processor})" if is_packed else f"hp.PaddingCollator({processor})"
+        imported = f"{model}, AutoProcessor"
     lines = [
         "import hf_packing as hp",
-        f"from transformers import {model}, Trainer, TrainingArguments",
+        f"from transformers import {imported}, Trainer, TrainingArguments",
         "",
         f"name = {_literal(tokenizer)}",
         f"data = hp.load_packed({_literal(repo_id)}, {_literal(config_name)}, split={_literal(split)})",
         *(["hp.check_tokenizer(data, name)"] if entry["encoded_with"] and entry["record"] else []),
         f"model = {model}.from_pretrained(name)",
-        f"collator = {'hp.PackedCollator(model)' if is_packed else 'hp.PaddingCollator(name)'}",
+        f"collator = {collator}",
         'Trainer(model, TrainingArguments("out", per_device_train_batch_size=1), collator, data).train()',
     ]
     return "\n".join(lines)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from hf_packing.core.errors import RowError
 from hf_packing.core.types import Json, JsonObject
 from hf_packing.templates.chat.messages import (
+    IMAGE_PART,
     OWN_KEYS,
     REASONING,
     REASONING_KEYS,
@@ -134,7 +135,10 @@ class _Marker:
         marked = dict(message)
         parts, others = content_parts(message), other_keys(message)
         if any(map(str.strip, parts)) or not (self.gentle or "tool_calls" in message or (others and not parts)):
-            texts = [self._wrap(Mark(index, "content", number, text)) for number, text in enumerate(parts or [""])]
+            texts = [
+                text if text == IMAGE_PART else self._wrap(Mark(index, "content", number, text))
+                for number, text in enumerate(parts or [""])
+            ]
             marked["content"] = texts if isinstance(message.get("content"), list) else texts[0]
         # The same reasoning may stand under several names, of which a template reads one.
         reasonings = {key: message[key] for key in REASONING_KEYS if message.get(key, "").strip()}

@@ -8,7 +8,7 @@ from itertools import count, product
 from typing import NamedTuple
 
 from hf_packing.core.types import Json, JsonObject
-from hf_packing.templates.chat.messages import OWN_KEYS, SHOWN_ROLE, Message, is_plain
+from hf_packing.templates.chat.messages import IMAGE_PART, OWN_KEYS, SHOWN_ROLE, Message, is_plain
 from hf_packing.templates.chat.source import Source
 
 #: The names that models give to the usual roles. The first of each is ours.
@@ -64,11 +64,13 @@ class Dialect:
         role, content = message["role"], message.get("content")
         shown = {key: value for key, value in message.items() if key not in OWN_KEYS}
         shown["role"] = message.get(SHOWN_ROLE) or self.role_names.get(role, role)
-        if isinstance(content, list) and role not in self.joins_parts:
+        if isinstance(content, list) and role not in self.joins_parts and IMAGE_PART not in content:
             content = shown["content"] = "\n".join(content)
         if isinstance(content, list) or (self.needs_parts and content is not None):
             texts = content if isinstance(content, list) else [content]
-            shown["content"] = [{"type": "text", "text": text} for text in texts]
+            shown["content"] = [
+                {"type": "image"} if text == IMAGE_PART else {"type": "text", "text": text} for text in texts
+            ]
         return shown
 
 

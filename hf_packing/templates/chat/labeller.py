@@ -8,7 +8,7 @@ from hf_packing.core.errors import RowError
 from hf_packing.core.types import Json, Tokenizer
 from hf_packing.templates.chat.anchors import NO_SPANS, Anchor, find_anchors, generation_spans, marker_spans
 from hf_packing.templates.chat.grammar import learn_grammar
-from hf_packing.templates.chat.messages import Context, Message, is_plain
+from hf_packing.templates.chat.messages import OWN_IMAGES, Context, Message, is_plain
 from hf_packing.templates.chat.presence import Omissions, check_presence
 from hf_packing.templates.chat.renderer import Renderer
 from hf_packing.templates.chat.stops import Stops
@@ -163,6 +163,8 @@ def _any_of(texts: set[str]) -> re.Pattern[str]:
 def _all_text(value: Json) -> str:
     """The texts in nested lists and objects, keys included."""
     if isinstance(value, dict | list):
-        items = [*value, *value.values()] if isinstance(value, dict) else value
+        items = (
+            [*value, *(item for key, item in value.items() if key != OWN_IMAGES)] if isinstance(value, dict) else value
+        )
         return "\0".join([item if type(item) is str else _all_text(item) for item in items])
     return value if isinstance(value, str) else ""

@@ -5,6 +5,7 @@ template knows. Its ``content`` is a text, or a list of texts where it had sever
 """
 
 import re
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -25,7 +26,11 @@ SHOWN_ROLE = "_role"
 IS_JSON = "_is_json"
 #: A list of ``Stretch`` that are not trained.
 UNTRAINED = "_untrained"
-OWN_KEYS = (SHOWN_ROLE, IS_JSON, UNTRAINED)
+#: An image for each ``IMAGE_PART`` of the content.
+OWN_IMAGES = "_images"
+OWN_KEYS = (SHOWN_ROLE, IS_JSON, UNTRAINED, OWN_IMAGES)
+#: Stands among a content's texts for an image. It never reaches a rendering, and no row can hold it.
+IMAGE_PART = f"Qz{uuid.uuid4().hex}"
 
 #: Keys whose meaning is known here. Any other is the template's business.
 KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "weight", *REASONING_KEYS, *OWN_KEYS}

@@ -1,7 +1,9 @@
 """``ChatTemplate``."""
 
+import copy
 import datetime
 import json
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
@@ -9,27 +11,31 @@ from functools import cached_property, lru_cache, partial
 import numpy as np
 from jinja2 import TemplateError
 
+from hf_packing.compat.trainer import introduce_collators_if_imported
 from hf_packing.core import columns as c
 from hf_packing.core.errors import RowError, SetupError, check_choice
-from hf_packing.core.types import JsonObject, TokenizerLike
+from hf_packing.core.image_files import ImageFile
+from hf_packing.core.types import JsonObject, Processor, TokenizerLike
 from hf_packing.templates.chat.labeller import Labeller
 from hf_packing.templates.chat.long_chats import LongChat, shortened
-from hf_packing.templates.chat.messages import UNTRAINED, Conversation, Message
+from hf_packing.templates.chat.messages import OWN_IMAGES, UNTRAINED, Conversation, Message
 from hf_packing.templates.chat.presence import Omissions
 from hf_packing.templates.chat.renderer import Renderer
 from hf_packing.templates.chat.shapes.columns import RESERVED_VARIABLES, find_chat_columns
 from hf_packing.templates.chat.shapes.context import check_variables, read_context, read_variables
 from hf_packing.templates.chat.shapes.conversation import read_conversation
+from hf_packing.templates.chat.shapes.images import with_images
 from hf_packing.templates.chat.shapes.reading import Reading
 from hf_packing.templates.chat.source import Source, read_source, todays_date
 from hf_packing.templates.chat.spans import labelled_spans
 from hf_packing.templates.encoding import Encoding, Example, attempt
 from hf_packing.templates.guards import ANSWER_GUARDS, NAMED_ANSWER_GUARDS, Guard
+from hf_packing.templates.images.tokens import ImageTokens
 from hf_packing.templates.inputs import rows_from_dicts
 from hf_packing.templates.rendered import RenderedTemplate, Rendering
 from hf_packing.templates.rows import InputRow, Row, Storage
 from hf_packing.templates.tokenizing.engine import Text, Tokens
-from hf_packing.templates.tokenizing.tokenizer import backend_of
+from hf_packing.templates.tokenizing.tokenizer import backend_of, takes_images
 
 TRAIN_ON = ("assistant", "last", "all")
 MARKER_POLICIES = ("keep", "text", "drop")
@@ -46,6 +52,7 @@ class ChatTemplate(RenderedTemplate):
     cover each assistant turn and the token that ends it. A row fails if the template would drop any of its text.
 
     Args:
+        tokenizer: A tokenizer or its name. For chats with images, the model's processor.
         chat_template: Jinja source, or the name of one of the tokenizer's templates.
         train_on: ``"assistant"``, ``"last"`` (the last assistant turn) or ``"all"`` (every token).
         prompt, completion: Two columns to read as a user message and its answer.
@@ -61,12 +68,16 @@ class ChatTemplate(RenderedTemplate):
         engine: ``"reference"`` never uses the fast tokenizer engine.
         ignore_columns: Columns and message keys to leave out knowingly.
         date: For a template that prints the date. By default it is the day on which this object is made.
+        image_folder: Where the relative paths of images start. By default, in the working directory.
     """
 
     _overflow_policies = (*c.OVERFLOW_POLICIES, *c.TURN_POLICIES)
     #: In ISO form. None if the template prints no date, so that its fingerprint outlasts the day.
     date: str | None = None
     loss_weights: bool | None = None
+    #: Both are set only for a model that takes images.
+    processor: Processor = None
+    image_folder = "."
 
     def __init__(
         self,
@@ -86,6 +97,7 @@ class ChatTemplate(RenderedTemplate):
         ignore_columns: str | Iterable[str] = (),
         date: str | datetime.date | None = None,
         loss_weights: bool | None = None,
+        image_folder: str | os.PathLike[str] = ".",
     ) -> None:
         check_choice("train_on", train_on, TRAIN_ON)
         if (prompt is None) != (completion is None):
@@ -113,7 +125,25 @@ class ChatTemplate(RenderedTemplate):
         day = _iso_date(date)
         if any("strftime_now" in source for source in self._sources):
             self.date = day
+        if takes_images(tokenizer):
+            self.processor, self.image_folder = tokenizer, os.path.abspath(image_folder)
+            introduce_collators_if_imported()
         self._check_template()
+
+    def __getstate__(self) -> dict[str, object]:
+        state = super().__getstate__()
+        if self.processor is not None:  # its tokenizer, too, must hash quickly
+            processor = state["processor"] = copy.copy(self.processor)
+            processor.tokenizer = state["tokenizer"]
+        return state
+
+    @property
+    def _takes_images(self) -> bool:
+        return self.processor is not None
+
+    @cached_property
+    def _image_tokens(self) -> ImageTokens:
+        return ImageTokens(self.processor, self.image_folder, lambda text: self._engine.encode([text])[0])
 
     def _find_source(self, given: str | None, holder: TokenizerLike, with_tools: bool) -> str:
         # A processor keeps the template beside its tokenizer.
@@ -168,19 +198,21 @@ class ChatTemplate(RenderedTemplate):
         return frozenset(name for name in taken - RESERVED_VARIABLES if not name.endswith("_token"))
 
     def _find_columns(self, names: Sequence[str]) -> dict[str, str]:
-        return find_chat_columns(names, self.prompt, self.completion, self._variables)
+        return find_chat_columns(names, self.prompt, self.completion, self._variables, self._takes_images)
 
     def _guards(self) -> Mapping[str, Guard]:
         return ANSWER_GUARDS if self.prompt is None else NAMED_ANSWER_GUARDS
 
     def _recipe(self) -> object:
-        return self._sources, self.chat_template_kwargs, self.train_on, self.per_turn, self.markers
+        recipe = self._sources, self.chat_template_kwargs, self.train_on, self.per_turn, self.markers
+        return (*recipe, self.processor.image_processor.to_json_string()) if self._takes_images else recipe
 
     def _makes_several(self) -> bool:
         return self.per_turn or self.overflow == "split_turns" or super()._makes_several()
 
     def _list_columns(self) -> dict[str, str]:
-        return super()._list_columns() | ({c.LOSS_WEIGHTS: "float32"} if self.loss_weights else {})
+        weights = {c.LOSS_WEIGHTS: "float32"} if self.loss_weights else {}
+        return super()._list_columns() | weights | ({c.IMAGE_TOKENS: "int8"} if self._takes_images else {})
 
     @cached_property
     def _weighted(self) -> "ChatTemplate | None":
@@ -203,7 +235,11 @@ class ChatTemplate(RenderedTemplate):
         variables = read_variables(row, self._variables)
         context = read_context(row, variables)
         labeller = self._labeller(json.dumps(variables) if variables else "{}", "tools" in context)
-        chat = read_conversation(Reading(row, labeller.render, self._unwanted, row.storage), context)
+        chat = read_conversation(
+            Reading(row, labeller.render, self._unwanted, row.storage, self._takes_images), context
+        )
+        if self._takes_images:
+            chat.messages = with_images(chat.messages, row)
         trained = self._trained_messages(chat)
         if not trained:
             raise RowError(c.NO_SUPERVISED_TOKENS)
@@ -266,7 +302,11 @@ class ChatTemplate(RenderedTemplate):
         turns, additions = labeller.stops.ended(text, found.turns, messages, trained)
         row.count(c.ADDED_STOP_TOKENS, len(additions))
         spans, weights = labelled_spans(text, turns, found.anchors, messages, trained, everything)
-        return Rendering(Text(text, spans, literal).with_added(additions), weights, everything, has_markers)
+        whole, files = Text(text, spans, literal).with_added(additions), list[ImageFile]()
+        if self._takes_images:
+            images = [image for message in messages for image in message.get(OWN_IMAGES, ())]
+            whole, files = self._image_tokens.expanded(whole, images)
+        return Rendering(whole, weights, everything, has_markers, files)
 
     def _account_for(
         self, omissions: Omissions, row: InputRow, chat: Conversation, stop: int, trained: set[int]
@@ -279,6 +319,8 @@ class ChatTemplate(RenderedTemplate):
             row.count(c.STRIPPED_REASONING, len(omissions.reasoning))
 
     def _example(self, rendering: Rendering, tokens: Tokens) -> Example:
+        count = len(rendering.trained)
+        tokens, image_spans = tokens._replace(spans=tokens.spans[:count]), tokens.spans[count:]
         example = super()._example(rendering, tokens)
         if self.overflow == "truncate_turns":
             example.turn_ends = [stop for (_, stop), on in zip(tokens.spans, rendering.trained, strict=True) if on]
@@ -287,6 +329,8 @@ class ChatTemplate(RenderedTemplate):
             for (start, stop), weight in zip(tokens.spans, rendering.trained, strict=True):
                 weights[start:stop] = weight or 1  # the labels say what is not trained
             weights[example.columns[c.LABELS] == c.IGNORE] = 0
+        if self._takes_images:
+            return self._image_tokens.marked(example, rendering.text.text, list(rendering.images), image_spans)
         return example
 
 

@@ -6,7 +6,7 @@ import os
 
 from hf_packing.compat.transformers import tokenizes_as_its_backend, without_source_vocabulary
 from hf_packing.core.errors import SetupError
-from hf_packing.core.types import Backend, Tokenizer, TokenizerLike
+from hf_packing.core.types import Backend, Processor, Tokenizer, TokenizerLike
 
 
 def load_tokenizer(tokenizer: TokenizerLike) -> Tokenizer:
@@ -22,6 +22,21 @@ def load_tokenizer(tokenizer: TokenizerLike) -> Tokenizer:
     if not hasattr(tokenizer, "special_tokens_map"):
         raise SetupError(f"expected a transformers tokenizer, a Hub name or a folder, got {type(tokenizer).__name__}")
     return tokenizer
+
+
+def takes_images(processor: object) -> bool:
+    return all(getattr(processor, name, None) is not None for name in ("image_processor", "tokenizer", "image_token"))
+
+
+def load_processor(name: str) -> Processor | None:
+    """The processor at a Hub name or folder, or None if the model takes no images."""
+    from transformers import AutoProcessor
+
+    try:
+        processor = AutoProcessor.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError, ImportError) as error:
+        raise SetupError(f"cannot load the processor {name!r}: {error}") from error
+    return processor if takes_images(processor) else None
 
 
 def backend_of(tokenizer: Tokenizer) -> "Backend | None":

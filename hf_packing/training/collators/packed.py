@@ -17,9 +17,13 @@ from hf_packing.core.errors import (
     check_names,
     check_optional_int,
 )
+from hf_packing.core.image_files import ImageFile
 from hf_packing.core.ragged import Ints, ranges
 from hf_packing.core.schema import INPUT, TARGET, pad_value
-from hf_packing.core.types import TokenizerLike
+from hf_packing.core.types import Processor, TokenizerLike
+from hf_packing.templates.tokenizing.tokenizer import takes_images
+from hf_packing.training.collators.image_probe import check_with_images
+from hf_packing.training.collators.images import ImageInputs, RotaryPositions, take_images
 from hf_packing.training.collators.masking import Masker
 from hf_packing.training.collators.packs import Pack, class_column, example_values, packs_in, refuse_lost_boundaries
 from hf_packing.training.collators.rows import Arrays, Batch, Row, as_declared, padded, padded_width
@@ -45,7 +49,8 @@ class PackedCollator:
 
     Args:
         model: A transformers model. A config is enough for most models that have only attention, but is slower.
-        processor: The tokenizer, for a masked language model. By default, the one saved with the model.
+        processor: For rows with images, the model's processor. For a masked language model, the tokenizer; by
+            default, the one saved with the model.
         pad_to_length, pad_to_multiple_of: Pad each row, so that ``torch.compile`` sees few shapes.
         keep_columns: Further per-token columns to put in the batch, padded with zeros.
         example_columns: Columns to put in the batch with one value for each example, in order. Take them out again
@@ -56,6 +61,8 @@ class PackedCollator:
 
     # Defaults for older pickles.
     _masker: Masker | None = None
+    _images: ImageInputs | None = None
+    _rotary: RotaryPositions | None = None
     example_columns: Sequence[str] = ()
     weighting = "token"
 
@@ -95,6 +102,15 @@ class PackedCollator:
         if isinstance(model, torch.nn.DataParallel):
             refuse_data_parallel(self._architecture)
         introduce_collators()
+        if takes_images(processor):
+            self._take_images(model, processor)
+
+    def _take_images(self, model: ModelOrConfig, processor: Processor) -> None:
+        inner = unwrap(model)
+        if not isinstance(inner, PreTrainedModel) or not self._architecture.shifts_labels:
+            raise SetupError("images need the model itself, not its config, and a head that predicts the next token")
+        self._images, self._rotary = ImageInputs(processor), RotaryPositions.of(inner)
+        check_with_images(inner, processor, self)
 
     @property
     def _pad_id(self) -> int:
@@ -108,7 +124,7 @@ class PackedCollator:
         rows = as_declared(rows)
         per_example = {name: example_values(rows, name) for name in self.example_columns}
         batch = self._one_row_each(rows) if self._architecture.isolation == "rows" else self._packs(rows)
-        if self._architecture.needs_preparing or c.LOSS_WEIGHTS in batch:
+        if self._architecture.needs_preparing or c.LOSS_WEIGHTS in batch or "pixel_values" in batch:
             batch[c.INPUT_IDS] = batch[c.INPUT_IDS].as_subclass(PackedIds)
         return batch | {name: values for name, values in per_example.items() if name not in batch}
 
@@ -128,6 +144,7 @@ class PackedCollator:
             raise DataError("loss_weights are for tokens, and a classifier has one loss for each example: remove them")
         packs = self._packs_in([{**row, c.LABELS: None} for row in rows])
         singles = [[example] for pack in packs for example in pack]
+        take_images([single[0] for single in singles], None)
         width = self._width(singles, c.INPUT_IDS)
         names = [name for name in singles[0][0] if name != c.LABELS]
         batch = {name: self._join(singles, name, width, pad_value(name, self._pad_id)) for name in names}
@@ -152,6 +169,7 @@ class PackedCollator:
 
     def _sequences(self, packs: list[Pack]) -> Batch:
         architecture, examples = self._architecture, [example for pack in packs for example in pack]
+        files = take_images(examples, self._images)
         if architecture.shifts_labels:
             for example in examples:
                 labels = example.get(c.LABELS, example[c.INPUT_IDS])
@@ -162,12 +180,17 @@ class PackedCollator:
         if architecture.isolation == "flash" and self.pad_to_length is None:
             packs = [examples]
 
-        width = self._width(packs, c.INPUT_IDS)
+        width, last_length = self._width(packs, c.INPUT_IDS), len(examples[-1][c.INPUT_IDS])
+        pixels = self._images.inputs(examples, files) if self._images else {}
+        blank_image = len(examples[-1][c.INPUT_IDS]) - last_length
+        width += padded_width(blank_image, None, self.pad_to_multiple_of)
         batch = {name: self._join(packs, name, width, pad_value(name, self._pad_id)) for name in packs[0][0]}
         lengths = [_with_padding(_lengths(pack, c.INPUT_IDS), width) for pack in packs]
         batch[c.POSITION_IDS] = padded([ranges(architecture.position_start, row) for row in lengths], width, 0)
         if architecture.shifts_labels and any(map(_looks_like_padding, examples)):
             batch[IS_REAL] = _segments([_lengths(pack, c.INPUT_IDS) for pack in packs], width) >= 0
+        if pixels:  # the prepared model gives a kernel its boundaries, which the vision tower must not get
+            return _with_scale(self._with_images(batch, packs, files, pixels), tokens_per_example)
         if architecture.isolation == "flash":
             batch = {name: values.view(1, -1) for name, values in batch.items()}
             batch |= flash_arguments(np.concatenate(lengths))
@@ -177,6 +200,17 @@ class PackedCollator:
         if architecture.causal and not self._cache_is_off():
             batch["use_cache"] = False
         return _with_scale(batch, tokens_per_example)
+
+    def _with_images(self, batch: Batch, packs: list[Pack], files: list[list[ImageFile]], pixels: Batch) -> Batch:
+        if self._rotary is not None:
+            counts = [len(own) for own in files] if any(files) else [0] * (len(files) - 1) + [1]
+            by_example = iter(self._rotary([example for pack in packs for example in pack], counts, pixels))
+            positions = batch[c.POSITION_IDS].repeat(4, 1, 1)
+            for row, pack in enumerate(packs):
+                rotary = np.concatenate([next(by_example) for _ in pack], axis=1)
+                positions[1:, row, : rotary.shape[1]] = torch.from_numpy(rotary)
+            batch[c.POSITION_IDS] = positions
+        return batch | pixels | ({} if self._cache_is_off() else {"use_cache": False})
 
     def _cache_is_off(self) -> bool:
         """Trainer switches it off in the config. A batch of tensors alone can then be dispatched to other ranks."""
@@ -192,6 +226,7 @@ class PackedCollator:
         return padded([np.concatenate([example[name] for example in pack]) for pack in packs], width, fill)
 
     def _pairs(self, packs: list[Pack]) -> Batch:
+        take_images([example for pack in packs for example in pack], None)
         for example in (example for pack in packs for example in pack):
             target = np.where(example[c.LABELS] == c.IGNORE, self._pad_id, example[c.LABELS])
             example["decoder_input_ids"] = decoder_inputs(target, self._decoder_start)

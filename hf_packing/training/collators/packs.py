@@ -11,6 +11,7 @@ from hf_packing.core.errors import DataError, IsolationError
 from hf_packing.core.ragged import Ints
 from hf_packing.core.schema import INPUT, TARGET, TokenSequence
 from hf_packing.core.structure import example_edges
+from hf_packing.training.collators.images import images_in
 from hf_packing.training.collators.rows import Arrays, Row, declared_in, target_array, token_arrays
 
 Pack = list[Arrays]
@@ -48,6 +49,9 @@ def _examples_in(row: Row, extra: Sequence[str], label_sequence: TokenSequence) 
     if label_sequence == TARGET:
         for example, target in zip(examples, _targets(row, len(examples)), strict=True):
             example[c.LABELS] = target
+    for example, files in zip(examples, images_in(row, len(examples)), strict=True):
+        if files:  # `take_images` takes them out again
+            example[c.IMAGES] = np.array(files, object)
     return examples
 
 

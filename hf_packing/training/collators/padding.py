@@ -13,7 +13,8 @@ from hf_packing.core.ragged import Ints, Numbers
 from hf_packing.core.schema import TARGET, pad_value
 from hf_packing.core.structure import example_edges
 from hf_packing.core.types import TokenizerLike
-from hf_packing.templates.tokenizing.tokenizer import load_tokenizer
+from hf_packing.templates.tokenizing.tokenizer import load_tokenizer, takes_images
+from hf_packing.training.collators.images import ImageInputs, images_in, take_images
 from hf_packing.training.collators.packs import refuse_lost_boundaries
 from hf_packing.training.collators.rows import (
     Arrays,
@@ -37,9 +38,13 @@ class PaddingCollator:
     also the pad token is still trained. Fillers carry no loss.
 
     Args:
+        tokenizer: A tokenizer or its name. For rows with images, the model's processor.
         padding_side: By default the tokenizer's. A decoder's target is always padded on the right.
         paired: Whether ``labels`` are a decoder's target. By default they are if they do not line up with the tokens.
     """
+
+    # A default for older pickles.
+    _images: ImageInputs | None = None
 
     def __init__(
         self,
@@ -49,6 +54,7 @@ class PaddingCollator:
         pad_to_multiple_of: int | None = None,
         paired: bool | None = None,
     ) -> None:
+        self._images = ImageInputs(tokenizer) if takes_images(tokenizer) else None
         tokenizer = load_tokenizer(tokenizer)
         self.padding_side = padding_side or tokenizer.padding_side
         check_choice("padding_side", self.padding_side, ("left", "right"))
@@ -77,6 +83,10 @@ class PaddingCollator:
         if is_weighted and (has_target or per_example):
             raise DataError("loss_weights are for labels that line up with the tokens")
 
+        files = take_images([{c.IMAGES: images_in(example, 1)[0]} for example in examples], self._images)
+        # A blank image at the end would change what a classifier or an encoder sees.
+        is_causal = label == c.LABELS and not has_target and not per_example
+        pixels = self._images.inputs(arrays, files) if self._images and (any(files) or is_causal) else {}
         ids = [example[c.INPUT_IDS] for example in arrays]
         width = self._width(ids, given, c.BUCKET_LENGTH)
         batch = {
@@ -91,7 +101,8 @@ class PaddingCollator:
             batch[c.LABELS] = padded(targets, self._width(targets, given, c.BUCKET_TARGET_LENGTH), c.IGNORE)
         elif label is not None and per_example:
             batch[c.LABELS] = torch.tensor([np.asarray(example[label]).tolist() for example in examples])
-        return _without_filler_loss(batch, torch.tensor([bool(example.get(c.IS_FILLER)) for example in examples]))
+        fillers = torch.tensor([bool(example.get(c.IS_FILLER)) for example in examples])
+        return _without_filler_loss(batch, fillers) | pixels
 
     def _width(self, rows: Sequence[Numbers], given: Sequence[Row], column: str) -> int:
         longest = max(*map(len, rows), *(int(row.get(column, 0)) for row in given))

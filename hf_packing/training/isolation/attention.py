@@ -36,6 +36,7 @@ class PackedCall:
         self.tree: PrefixTree | None = None
         #: Whether the batch has been exchanged for those nodes by now.
         self.is_compressed = False
+        self.has_images = False
 
     @cached_property
     def layout(self) -> Layout:
@@ -94,6 +95,8 @@ def _make_mask(build: Callable[..., Any], call: PackedCall, implementation: str,
         raise IsolationError("the model attends to more than the tokens of the pack, as with a cache or a prompt")
     if call.tree is not None:
         return TreeMask(build, request, call.tree, implementation)
+    if call.has_images:
+        request[c.ATTENTION_MASK] = None  # it is all ones; see `PackedCalls`
     if call.whole:
         return whole_mask(build, request, call.segments)
     return PackMask(build, request, call.segments, call.layout, implementation)

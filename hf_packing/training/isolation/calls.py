@@ -54,6 +54,9 @@ class PackedCalls:
         # A head keeps its mask, by which a router's loss leaves the padding out.
         if call.tree is None and not self.is_head and getattr(inputs.get(c.ATTENTION_MASK), "ndim", None) == 2:
             inputs[c.ATTENTION_MASK] = None
+        # Without a mask, transformers moves the model's rule to each example's start, but not an image's block in it.
+        if call.has_images and not self.is_head and inputs.get(c.ATTENTION_MASK) is None:
+            inputs[c.ATTENTION_MASK] = torch.ones_like(call.positions)
         if self.is_backbone and self.triage.method() != Method.LAYERS:
             with running(None):
                 return self._run_on_rows(module, forward, inputs, call.layout)

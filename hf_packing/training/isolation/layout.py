@@ -35,6 +35,11 @@ class Layout:
         return groups + [groups[-1][-1:]] * (calls - len(groups))
 
 
+def text_positions(positions: torch.Tensor) -> torch.Tensor:
+    """Positions for images are (4, rows, width): those of the text, and three for the rotary embedding."""
+    return positions[0] if positions.ndim == 3 else positions
+
+
 def segments_of(positions: torch.Tensor, real: torch.Tensor | None = None) -> torch.Tensor:
     """An example begins where positions do not rise, and where padding begins or ends."""
     begins = torch.diff(positions, prepend=positions[:, :1] - 1) <= 0

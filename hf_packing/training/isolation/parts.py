@@ -44,3 +44,8 @@ def path_to_backbone(model: PreTrainedModel) -> list[PreTrainedModel]:
 
 def first_position(config: PreTrainedConfig, counts_from_padding: bool) -> int:
     return (getattr(config, "pad_token_id", None) or 0) + 1 if counts_from_padding else 0
+
+
+def own_class(module_class: type) -> type:
+    """FSDP puts a subclass in its place."""
+    return next(base for base in module_class.__mro__ if not base.__module__.startswith("torch.distributed"))

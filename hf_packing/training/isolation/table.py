@@ -15,7 +15,7 @@ from hf_packing.compat.transformers import with_default_attention
 from hf_packing.core.errors import SetupError
 from hf_packing.training.isolation.behaviour import Behaviour, Method
 from hf_packing.training.isolation.miniature import layer_classes, miniature
-from hf_packing.training.isolation.parts import path_to_backbone, text_config_of
+from hf_packing.training.isolation.parts import own_class, path_to_backbone, text_config_of
 from hf_packing.training.isolation.probe import CannotRun, probe
 
 #: Packages whose layers work on each token by itself, but for those in ``_MIXING``.
@@ -48,12 +48,12 @@ def entry_for(model: PreTrainedModel, behaviour: Behaviour) -> Entry:
 
 def behaviour_of(model: PreTrainedModel) -> Behaviour:
     """From the table if it holds this very model, or else from a probe. The model need not have weights."""
-    release, entries = _table()
+    _, entries = _table()
     relatives = [entry for entry in entries if entry["model_type"] == model.config.model_type]
     layers, switches = _layers(model), _switches(text_config_of(model))
     alike = [entry for entry in relatives if layers <= set(entry["layers"])]
     same = [entry for entry in alike if entry["switches"] == switches]
-    if same and release == release_of_transformers() and _is_from_transformers(type(model)):
+    if same and is_listed(model):
         return _behaviour(same[0])
     # A probe's examples are short, so it cannot see what the table's tiny windows and chunks have shown.
     methods = list(Method)
@@ -67,6 +67,11 @@ def behaviour_of(model: PreTrainedModel) -> Behaviour:
     if relatives and not any(_behaviour(entry).unprepared for entry in relatives):
         return dataclasses.replace(found, unprepared=None)
     return found
+
+
+def is_listed(model: PreTrainedModel) -> bool:
+    """Whether its class is transformers' own, from the release that the table describes."""
+    return _table()[0] == release_of_transformers() and _is_from_transformers(type(model))
 
 
 def release_of_transformers() -> str:
@@ -86,32 +91,27 @@ def _behaviour(entry: Entry) -> Behaviour:
 
 def _probe_somehow(model: PreTrainedModel, methods: list[Method]) -> Behaviour:
     """The model itself where it can run. Without weights, sharded, or with a kernel for a GPU, its miniature."""
-    if all(map(_is_whole, model.parameters())):
+    if all(map(is_whole, model.parameters())):
         try:
             return probe(model, methods)
         except CannotRun:
             pass
-    return probe(miniature(with_default_attention(model.config), _own_class(type(model))), methods)
+    return probe(miniature(with_default_attention(model.config), own_class(type(model))), methods)
 
 
-def _is_whole(weight: torch.Tensor) -> bool:
+def is_whole(weight: torch.Tensor) -> bool:
     is_sharded = not weight.numel() or type(weight).__name__ in ("DTensor", "FlatParameter")
     return not weight.is_meta and not is_sharded
 
 
-def _own_class(module_class: type) -> type:
-    """FSDP puts a subclass in its place."""
-    return next(base for base in module_class.__mro__ if not base.__module__.startswith("torch.distributed"))
-
-
 def _is_from_transformers(module_class: type) -> bool:
-    return _own_class(module_class).__module__.startswith("transformers.")
+    return own_class(module_class).__module__.startswith("transformers.")
 
 
 def _layers(model: PreTrainedModel) -> set[str]:
     """The kinds of layer that tokens go through before the head."""
     path = [model] if model.config.is_encoder_decoder else path_to_backbone(model)
-    classes = {_own_class(found) for found in layer_classes(path[-1]) | set(map(type, path[1:]))}
+    classes = {own_class(found) for found in layer_classes(path[-1]) | set(map(type, path[1:]))}
     names = {
         found.__name__ if _is_from_transformers(found) else f"{found.__module__}.{found.__name__}"
         for found in classes

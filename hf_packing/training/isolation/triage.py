@@ -12,7 +12,7 @@ from hf_packing.training.isolation.attention import PackedCall, is_declined
 from hf_packing.training.isolation.behaviour import Behaviour, Method, Options
 from hf_packing.training.isolation.heads import is_classifier
 from hf_packing.training.isolation.kernels import FLASH_ARGUMENTS
-from hf_packing.training.isolation.layout import has_restarts, segments_of
+from hf_packing.training.isolation.layout import has_restarts, segments_of, text_positions
 from hf_packing.training.isolation.mixers import mixers_in
 from hf_packing.training.isolation.parts import first_position
 from hf_packing.training.isolation.sharing import is_padding_only, takes_a_tree, tree_for
@@ -54,7 +54,7 @@ class Triage:
         if tokens is None or positions is None or not _is_plain(inputs):
             return None
         _check_flash_boundaries(module, inputs, tokens)
-        positions = positions.expand(len(tokens), -1)
+        positions = text_positions(positions).expand(len(tokens), -1)
         if compiling_one_graph():  # the values cannot be looked at, but a mask for whole rows is right for any
             is_flash = "flash" in attention_implementation(self.config)
             finds_examples_itself = is_flash or self.behaviour.unprepared == "positions"
@@ -65,6 +65,7 @@ class Triage:
         if not isinstance(tokens, PackedIds) and not self._is_packed(positions, real, inputs):
             return None
         call = PackedCall(self.config, positions, segments_of(positions, real), self._needs_whole_mask(inputs))
+        call.has_images = inputs.get("pixel_values") is not None
         if self._may_share(inputs):
             call.tree = tree_for(call, tokens, self.backbone, self.options, is_padded=False, always=False)
         return call
@@ -80,6 +81,8 @@ class Triage:
             return False
         # A tree's length changes with each batch, and those who compile have often padded to avoid that.
         if torch.compiler.is_compiling() and (not is_asked_for or compiling_one_graph()):
+            return False
+        if getattr(inputs.get(c.POSITION_IDS), "ndim", 2) != 2:
             return False
         if self.method() != Method.LAYERS or self._needs_whole_mask(inputs):  # flex attention is compiled, too
             return False
@@ -137,8 +140,10 @@ class Triage:
 
 def _is_plain(inputs: Batch) -> bool:
     """Whether a call has no cache, and no mask or positions of a model's own kind."""
-    given = [inputs[name] for name in (c.ATTENTION_MASK, c.POSITION_IDS) if inputs.get(name) is not None]
-    return all(getattr(value, "ndim", None) == 2 for value in given) and all(inputs.get(n) is None for n in _CACHES)
+    mask, positions = inputs.get(c.ATTENTION_MASK), inputs.get(c.POSITION_IDS)
+    has_plain_mask = mask is None or getattr(mask, "ndim", None) == 2
+    has_text_positions = positions is None or positions.ndim == 2 or (positions.ndim == 3 and len(positions) == 4)
+    return has_plain_mask and has_text_positions and all(inputs.get(name) is None for name in _CACHES)
 
 
 def _check_flash_boundaries(module: PreTrainedModel, inputs: Batch, tokens: torch.Tensor) -> None:

@@ -19,7 +19,7 @@ class PaddingHooks(TrainerHooks):
     """For ``PaddingCollator``. Without its boundaries, a pack would pass for one example."""
 
     def __init__(self) -> None:
-        super().__init__([c.SEQ_LENGTHS, c.POSITION_IDS, c.LOSS_WEIGHTS])
+        super().__init__([c.SEQ_LENGTHS, c.POSITION_IDS, c.LOSS_WEIGHTS, c.IMAGES])
 
     def loader(self, trainer: Trainer, loading: Loading) -> object:
         """A bucket has more results than the loader has rows, and ``Trainer`` would cut them off."""
@@ -32,7 +32,7 @@ class PackedHooks(TrainerHooks):
 
     def __init__(self, architecture: Architecture, columns: Sequence[str]) -> None:
         boundaries = [c.SEQ_LENGTHS, c.TARGET_SEQ_LENGTHS, c.POSITION_IDS]
-        super().__init__([*boundaries, *c.LOSS_MASKS, c.LOSS_WEIGHTS, *columns])
+        super().__init__([*boundaries, *c.LOSS_MASKS, c.LOSS_WEIGHTS, c.IMAGES, *columns])
         self.architecture = architecture
 
     def before_loading(self, trainer: Trainer, is_training: bool) -> None:

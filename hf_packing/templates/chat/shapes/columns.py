@@ -37,6 +37,8 @@ SHAPES = [
 ]
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message", "systemInstruction", "system_instruction", "preamble")
 TOOL_COLUMNS = ("tools", "functions", "available_tools", "toolConfig", "tool_config")
+#: Read only by a template that has a processor.
+IMAGE_COLUMNS = ("image", "images")
 ANY_SHAPE = (*SYSTEM_COLUMNS, *TOOL_COLUMNS, "documents", "chat_template_kwargs", "only_last")
 #: A row may set a template's variables, but may not bring a template of its own.
 RESERVED_VARIABLES = {"chat_template", "tools", "messages", "conversations", "add_generation_prompt", "tokenize"}
@@ -63,7 +65,11 @@ def names_a_conversation(names: Sequence[str]) -> int:
 
 
 def find_chat_columns(
-    names: Sequence[str], prompt: str | None, completion: str | None, variables: Iterable[str] = ()
+    names: Sequence[str],
+    prompt: str | None,
+    completion: str | None,
+    variables: Iterable[str] = (),
+    images: bool = False,
 ) -> dict[str, str]:
     """The columns to read, by our names for them. Raises ``SetupError`` if they hold no conversation."""
     found = {}
@@ -83,6 +89,8 @@ def find_chat_columns(
             f"ChatTemplate found no conversation in the columns {list(names)}. It knows {shapes}; for two other "
             f"columns, pass prompt= and completion={hint}"
         )
-    found |= present_columns([name for name in names if name not in found.values()], ANY_SHAPE)
+    found |= present_columns(
+        [name for name in names if name not in found.values()], ANY_SHAPE + IMAGE_COLUMNS if images else ANY_SHAPE
+    )
     others = [name for name in names if name not in found.values()]
     return found | {VARIABLE + name: column for name, column in present_columns(others, sorted(variables)).items()}

@@ -7,11 +7,13 @@ from hf_packing.templates.chat.messages import Context, Conversation, Message, c
 from hf_packing.templates.chat.shapes.columns import (
     ANSWERS_BESIDE_MESSAGES,
     ANY_SHAPE,
+    IMAGE_COLUMNS,
     SHAPES,
     SYSTEM_COLUMNS,
     VARIABLE,
     Shape,
 )
+from hf_packing.templates.chat.shapes.images import IMAGE_TYPES
 from hf_packing.templates.chat.shapes.items import read_messages
 from hf_packing.templates.chat.shapes.reading import Reading, from_json
 from hf_packing.templates.guards import ANSWER_GUARDS, as_flag, guard_for, leave_out
@@ -38,7 +40,7 @@ def read_conversation(reading: Reading, context: Context) -> Conversation:
 
     system = _read_system(reading, [*SYSTEM_COLUMNS, *(["context"] if _is_palm(row) else [])], messages, used)
     messages = system + messages
-    for name in row.keys() - used - set(ANY_SHAPE):
+    for name in row.keys() - used - {*ANY_SHAPE, *IMAGE_COLUMNS}:
         if not name.startswith(VARIABLE) and is_filled(row[name]):
             # Beside an instruction, a question is a part of the prompt.
             is_input = name in ("question", "query") and shape.needed[0] == "instruction"
@@ -86,7 +88,7 @@ def _read_side(reading: Reading, name: str, role: str) -> list[Message]:
     if not isinstance(value, list | dict):
         return [{"role": role, "content": filled_text(reading.row, name)}]
     items, reading = value if isinstance(value, list) else [value], reading.of(value)
-    if items and all(isinstance(item, dict) and item.get("type") == "text" for item in items):
+    if items and all(isinstance(item, dict) and item.get("type") in ("text", *IMAGE_TYPES) for item in items):
         items = [{"role": role, "content": items}]
     elif reading.storage in (Storage.JSON, Storage.UNKNOWN) and not all(isinstance(item, dict) for item in items):
         raise RowError(f"{name} is not a text or a list of messages; if it was a text, {USE_LOAD_ROWS}")

@@ -8,6 +8,7 @@ from hf_packing.templates.chat.dialect import ROLE_NAMES
 from hf_packing.templates.chat.messages import (
     CONVERSATION_KEYS,
     IS_JSON,
+    OWN_IMAGES,
     OWN_KEYS,
     REASONING,
     REASONING_KEYS,
@@ -133,7 +134,9 @@ def _read_message(item: Message, reading: Reading) -> list[Message]:
     elif value is not None:
         read_content(value, reading, content, "reasoning" if role == "reasoning" else "text")
     _take_reasoning(rest, message, content, reading)
-    if content.texts or (value == [] and IS_JSON not in message):
+    if content.images:
+        message |= {"content": content.texts, OWN_IMAGES: content.images}
+    elif content.texts or (value == [] and IS_JSON not in message):
         message["content"] = content.texts if len(content.texts) > 1 else "".join(content.texts)
     if content.calls:
         message["tool_calls"] = [read_call(call, reading) for call in content.calls]

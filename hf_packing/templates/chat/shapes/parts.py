@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 from hf_packing.core.errors import RowError
 from hf_packing.core.types import Json, JsonObject
-from hf_packing.templates.chat.messages import IS_JSON, REASONING, Message, Stretch
+from hf_packing.templates.chat.messages import IMAGE_PART, IS_JSON, REASONING, Message, Stretch
 from hf_packing.templates.chat.shapes import anthropic, bedrock, gemini, openai
+from hf_packing.templates.chat.shapes.images import IMAGE_TYPES, Slot, read_image_part
 from hf_packing.templates.chat.shapes.reading import Part, Reading, as_list, fold, folded
 from hf_packing.templates.chat.shapes.switches import take_switches
 from hf_packing.templates.rows import USE_LOAD_ROWS, Storage, as_text, check_unchanged
@@ -24,6 +25,8 @@ class Content:
 
     texts: list[str] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
+    #: One for each ``IMAGE_PART`` among the texts.
+    images: list[Slot] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
     #: Tool messages that came inside this one, and whether any text came before them.
     results: list[Message] = field(default_factory=list)
@@ -75,19 +78,24 @@ def unwrapped_results(text: str, reading: Reading) -> list[str]:
 
 
 def _read_part(item: JsonObject, reading: Reading) -> Part:
-    for read in _PART_READERS:
+    for read in (read_image_part, *_PART_READERS) if reading.takes_images else _PART_READERS:
         part = read(item)
         if part is not None:
             return part
     if "type" not in item and not item.keys() & {"inlinedata", "filedata", "image", "video", "document"}:
         _check_not_parsed(reading)
         raise RowError(_NOT_PARTS)
-    raise RowError(f"content part of type {str(item.get('type', next(iter(item), 'null')))[:40]!r}")
+    kind = str(item.get("type", next(iter(item), "null")))[:40]
+    cure = ": pass the model's processor to ChatTemplate" if kind in IMAGE_TYPES else ", which cannot be trained on"
+    raise RowError(f"content part of type {kind!r}{cure}")
 
 
 def _add(content: Content, part: Part, is_trained: bool, reading: Reading) -> None:
     if part.kind == "opaque":
         reading.ignore([part.value] if part.value else [])
+    elif part.kind == "image":
+        content.texts.append(IMAGE_PART)
+        content.images.append(part.value)
     elif part.kind == "result":
         content.has_text_first = content.has_text_first or (bool(content.texts) and not content.results)
         content.results.append({"role": "tool", **part.value})

@@ -21,6 +21,7 @@ class Reading:
     #: What the user has asked to leave out, in lower case.
     accepted: set[str]
     storage: Storage
+    takes_images: bool = False
 
     def of(self, value: Json) -> "Reading":
         """For reading a value that may have been somewhere else than the rest of the row."""
@@ -38,7 +39,7 @@ class Reading:
 class Part(NamedTuple):
     """One item of a message's content, in any service's spelling."""
 
-    #: "text", "reasoning", "call", "result" (the value is a tool's message), or "opaque" for what holds no text.
+    #: "text", "image", "reasoning", "call", "result" (the value is a tool's message), or "opaque" for anything else.
     kind: str
     value: Json
     #: The item's keys that were read, as ``folded`` spells them.

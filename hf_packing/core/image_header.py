@@ -12,14 +12,14 @@ _PNG_CHECKSUM_BYTES = 4
 _PNG_METADATA = (b"eXIf", b"iTXt", b"tEXt", b"zTXt")
 
 
-def upright_size(file: IO[bytes]) -> tuple[int, int] | None:
+def upright_size(file: IO[bytes], formats: list[str] | None = None) -> tuple[int, int] | None:
     """The width and height after Pillow's ``exif_transpose``, which ``datasets`` applies. None if unreadable."""
     try:
         from PIL import Image
     except ImportError as error:
         raise missing_extra("Reading image sizes", "images") from error
     try:
-        image = Image.open(file)
+        image = Image.open(file, formats=formats)
         if image.format == "TIFF":  # its reader has turned the size already
             return image.size
         if image.format == "PNG" and _has_late_orientation(file):

@@ -1,0 +1,80 @@
+"""An image as it is stored: the bytes or the path of its file. Only the collators decode one."""
+
+import io
+import os
+import warnings
+from functools import cache
+from typing import IO, Any, TypedDict
+
+import pyarrow as pa
+
+from hf_packing.core.errors import RowError, missing_extra
+from hf_packing.core.image_header import upright_size
+
+MAX_IMAGE_PIXELS = 2**27
+#: The storage of ``datasets.Image``, in a list for each of a row's examples.
+IMAGES_OF_EXAMPLES = pa.list_(pa.list_(pa.struct({"bytes": pa.binary(), "path": pa.string()})))
+UNREADABLE_IMAGE = "an image cannot be read"
+# Pillow would run Ghostscript for some other formats.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
+#: How a whole file of a format begins and ends.
+_WHOLE = ((b"\xff\xd8", b"\xff\xd9"), (b"\x89PNG", b"IEND\xaeB`\x82"))
+_EDGE_BYTES = 8
+
+
+class ImageFile(TypedDict):
+    bytes: bytes | None
+    path: str | None
+
+
+def checked_size(image: ImageFile) -> tuple[int, int]:
+    """The upright width and height. Raises ``RowError`` for a file that is no image, is too large or is cut short."""
+    try:
+        with _opened(image) as file, warnings.catch_warnings(action="ignore"):  # Pillow warns below our limit
+            size = upright_size(file, _formats())
+            if size is None:
+                raise RowError(f"{UNREADABLE_IMAGE}, or has over {MAX_IMAGE_PIXELS:,} pixels", image["path"] or "")
+            if size[0] * size[1] > MAX_IMAGE_PIXELS:
+                raise RowError(f"an image has over {MAX_IMAGE_PIXELS:,} pixels", f"{size[0]} x {size[1]}")
+            if not _looks_whole(file):
+                decoded(image)
+            return size
+    except (OSError, SyntaxError) as error:
+        raise RowError(UNREADABLE_IMAGE, str(error)) from error
+
+
+def decoded(image: ImageFile) -> Any:
+    """Upright and in RGB, as transformers loads an image. Raises ``OSError`` if the file is missing or damaged."""
+    from PIL import Image, ImageOps
+
+    with _opened(image) as file:
+        return ImageOps.exif_transpose(Image.open(file, formats=_formats())).convert("RGB")
+
+
+def _opened(image: ImageFile) -> IO[bytes]:
+    content, path = image.get("bytes"), image.get("path")
+    if content:
+        return io.BytesIO(content)
+    if not path or not os.path.isfile(path):  # a pipe or a device might never end
+        raise FileNotFoundError(f"there is no file {path!r}")
+    return open(path, "rb")
+
+
+def _looks_whole(file: IO[bytes]) -> bool:
+    file.seek(0)
+    start, size = file.read(_EDGE_BYTES), file.seek(0, os.SEEK_END)
+    if start.startswith(b"RIFF"):  # WebP states its length
+        return int.from_bytes(start[4:], "little") + _EDGE_BYTES <= size
+    file.seek(max(0, size - _EDGE_BYTES))
+    end = file.read()
+    return any(start.startswith(first) and end.endswith(last) for first, last in _WHOLE)
+
+
+@cache
+def _formats() -> list[str]:
+    try:
+        from PIL import Image
+    except ImportError as error:
+        raise missing_extra("Reading images", "images") from error
+    Image.init()
+    return [name for name in _FORMATS if name in Image.OPEN]

@@ -1,0 +1,97 @@
+"""Image parts in each service's spelling, and how a row's column of images goes into its messages."""
+
+from typing import NamedTuple
+
+from hf_packing.core.errors import RowError
+from hf_packing.core.types import Json, JsonObject
+from hf_packing.templates.chat.messages import IMAGE_PART, OWN_IMAGES, UNTRAINED, Message, content_parts
+from hf_packing.templates.chat.shapes.columns import IMAGE_COLUMNS
+from hf_packing.templates.chat.shapes.reading import Part, as_list, folded, from_json
+from hf_packing.templates.images.sources import from_base64
+from hf_packing.templates.rows import InputRow, is_filled
+
+IMAGE_TYPES = ("image", "image_url", "input_image")
+_PLACEHOLDER = "<image>"
+
+
+class Slot(NamedTuple):
+    """A place for an image. Without a ``value``, it takes one of the column's: by ``number``, or the next."""
+
+    value: Json = None
+    number: int | None = None
+
+
+def read_image_part(part: JsonObject) -> Part | None:
+    """``part`` is folded."""
+    inline = folded(part["inlinedata"]) if isinstance(part.get("inlinedata"), dict) else {}
+    if str(inline.get("mimetype")).startswith("image/"):  # Gemini
+        return Part("image", Slot(from_base64(inline.get("data"))), ("inlinedata",))
+    if part.get("type", "image" if "image" in part else None) not in IMAGE_TYPES:
+        return None
+    holder = part["image"] if isinstance(part.get("image"), dict) else part
+    if isinstance(holder.get("source"), dict):  # Anthropic and Bedrock
+        data = holder["source"].get("data") or holder["source"].get("bytes")
+        return Part("image", Slot(from_base64(data) if data else holder["source"]), ("type", "source", "image"))
+    if part.get("base64"):
+        return Part("image", Slot(from_base64(part["base64"].rpartition(",")[2])), ("type", "base64"))
+    key = next((key for key in ("image", "imageurl", "url", "path", "bytes") if is_filled(part.get(key))), "")
+    index = part["index"] if isinstance(part.get("index"), int) else None
+    return Part("image", Slot(part.get(key), index), ("type", "index", key))
+
+
+def with_images(messages: list[Message], row: InputRow) -> list[Message]:
+    """The messages, each with its images as the row gives them. Raises ``RowError`` if the counts differ.
+
+    Where no message has a place for an image, the column's images open the first message of the user.
+    """
+    given = _column_of_images(row)
+    messages = [_with_placeholders_as_parts(message) for message in messages]
+    if given and not any(OWN_IMAGES in message for message in messages):
+        first = next((index for index, message in enumerate(messages) if message["role"] == "user"), 0)
+        parts = [IMAGE_PART] * len(given) + content_parts(messages[first])
+        messages[first] = _with_parts(messages[first], parts, [Slot()] * len(given))
+    empty = [slot for message in messages for slot in message.get(OWN_IMAGES, ()) if slot.value is None]
+    indices = [place if slot.number is None else slot.number for place, slot in enumerate(empty)]
+    if set(indices) != set(range(len(given))):
+        raise RowError(
+            "the number of images differs from that of the placeholders",
+            f"the row's column has {len(given)}, and its messages have places for {len(empty)}",
+        )
+    taken = (given[index] for index in indices)
+
+    def filled(message: Message) -> Message:
+        values = [next(taken) if slot.value is None else slot.value for slot in message[OWN_IMAGES]]
+        return message | {OWN_IMAGES: values}
+
+    return [filled(message) if OWN_IMAGES in message else message for message in messages]
+
+
+def _column_of_images(row: InputRow) -> list[Json]:
+    values = [row[name] for name in IMAGE_COLUMNS if is_filled(row.get(name))]
+    if len(values) > 1:
+        raise RowError("the row has both `image` and `images`: pass one of them to ignore_columns")
+    if values and isinstance(values[0], str) and values[0].startswith("["):  # as a CSV cell holds a list
+        return as_list(from_json(values[0], "images"))
+    return as_list(values[0]) if values else []
+
+
+def _with_placeholders_as_parts(message: Message) -> Message:
+    if not any(_PLACEHOLDER in part for part in content_parts(message)):
+        return message
+    parts, slots, own = [], [], iter(message.get(OWN_IMAGES, ()))
+    for part in content_parts(message):
+        if part == IMAGE_PART:
+            slots.append(next(own))
+        for number, text in enumerate(part.split(_PLACEHOLDER)):
+            if number:
+                parts.append(IMAGE_PART)
+                slots.append(Slot())
+            if text:
+                parts.append(text)
+    return _with_parts(message, parts, slots)
+
+
+def _with_parts(message: Message, parts: list[str], slots: list[Slot]) -> Message:
+    if UNTRAINED in message:
+        raise RowError("a message that is only partly trained needs its images as parts, not as placeholders")
+    return message | {"content": parts, OWN_IMAGES: slots}
