@@ -4,13 +4,16 @@ import random
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict, config
+from datasets.table import embed_table_storage
 from huggingface_hub import CommitInfo, CommitOperationAdd, HfApi
 from huggingface_hub.errors import HfHubHTTPError
 
+from hf_packing.core import columns as c
 from hf_packing.core.errors import SetupError
 from hf_packing.core.types import TokenizerLike
 from hf_packing.executors.stream.spill import spill
@@ -52,6 +55,8 @@ def push_to_hub(
         elif not isinstance(packed, Dataset | DatasetDict):
             raise SetupError(f"expected a packed dataset, got {type(packed).__name__}")
         is_whole_config = isinstance(packed, DatasetDict)
+        if options.get("embed_external_files", True):
+            packed = _with_image_files(packed, Path(folder))
         splits = packed if is_whole_config else {str(options.get("split") or packed.split or "train"): packed}
         ours = {str(split): describe(dataset, tokenizer) for split, dataset in splits.items()}
         pushed = packed.push_to_hub(repo_id, config_name, **options)
@@ -64,6 +69,18 @@ def push_to_hub(
         return entries | {config_name: ours if is_whole_config else entries.get(config_name, {}) | ours}
 
     return _commit_description(repo_id, pushed.pr_revision or options.get("revision"), pushed.oid, token, with_ours)
+
+
+def _with_image_files(packed: Dataset | DatasetDict, folder: Path) -> Dataset | DatasetDict:
+    """With bytes in place of paths. ``datasets`` overlooks images that are not decoded, if they are in a list."""
+    if isinstance(packed, DatasetDict):
+        return DatasetDict({name: _with_image_files(packed[name], folder / str(n)) for n, name in enumerate(packed)})
+    if c.IMAGES not in packed.column_names:
+        return packed
+    folder.mkdir(exist_ok=True)
+    embed = partial(embed_table_storage, remote_files=False)
+    path = str(folder / "images.arrow")
+    return packed.with_format("arrow").map(embed, batched=True, batch_size=16, cache_file_name=path).with_format(None)
 
 
 def _commit_description(

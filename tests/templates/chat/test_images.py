@@ -178,9 +178,13 @@ def test_the_command_line_and_the_hub(tmp_path, monkeypatch, capsys, hub):
     (tmp_path / "rows.jsonl").write_text(jsonl([chat("<image><image>Why?", "No.") | {"images": ["a.png"] * 2}] * 3))
     assert run(["preview", "rows.jsonl", "--tokenizer", "model", "--rows", "1"]) == 0
     assert "User:[image][image]Why?" in capsys.readouterr().out
-    assert run(["pack", "rows.jsonl", "--processor", "model", "--max-length", "300", "--output", "out"]) == 0
+    for name in ("out", "out.parquet"):
+        assert run(["pack", "rows.jsonl", "--processor", "model", "--max-length", "300", "--output", name]) == 0
     packed = hp.load_rows("rows.jsonl").encode(hp.ChatTemplate(processor_for("idefics3"))).pack(300)
     hp.push_to_hub(packed, "someone/pictures")
     (tmp_path / "a.png").unlink()
-    for stored in (load_from_disk("out"), hp.load_packed("someone/pictures", split="train")):
+    for stored in (
+        load_from_disk("out"),
+        *(hp.load_packed(at, split="train") for at in ("out.parquet", "someone/pictures")),
+    ):
         assert list(images_by_ids(hp.unpack(stored)).values()) == [[PNG, PNG]] and hp.report(stored).examples == 3
