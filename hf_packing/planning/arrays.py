@@ -55,15 +55,15 @@ class Shuffler:
         counts = np.bincount(keys)
         if len(keys) < _SHORT_RUN * np.count_nonzero(counts):
             mixed = self.permutation(len(keys))
-            return mixed[_stable_order(keys[mixed], len(counts))]
+            return mixed[stable_order(keys[mixed], len(counts))]
         # Shuffling each run by itself stays within the processor's cache.
-        order = _stable_order(keys, len(counts))
+        order = stable_order(keys, len(counts))
         for run in np.split(order, np.cumsum(counts[counts > 0])[:-1]):
             self._random.shuffle(run)
         return order
 
 
-def _stable_order(keys: Ints, bound: int) -> Ints:
-    """NumPy sorts 16-bit keys by radix, in linear time."""
+def stable_order(keys: Ints, bound: int) -> Ints:
+    """Order by non-negative keys below ``bound``. NumPy sorts 16-bit keys by radix, in linear time."""
     order = np.argsort(keys.astype(np.uint16), kind="stable").astype(np.int64, copy=False)
-    return order if bound <= 2**16 else order[_stable_order(keys[order] >> 16, (bound >> 16) + 1)]
+    return order if bound <= 2**16 else order[stable_order(keys[order] >> 16, (bound >> 16) + 1)]

@@ -14,7 +14,9 @@ def lower_bound(histogram: Histogram, capacity: int, max_examples: int | None = 
     """
     if not histogram:
         return 0
-    lengths, counts = np.array(sorted(histogram.items()), np.int64).T
+    lengths, counts = np.fromiter(histogram, np.int64), np.fromiter(histogram.values(), np.int64)
+    order = np.argsort(lengths, kind="stable")
+    lengths, counts = lengths[order], counts[order]
     examples, tokens = offsets_of(counts), offsets_of(lengths * counts)
     small = int(np.searchsorted(lengths, capacity // 2, "right"))
     first = np.arange(small)

@@ -34,7 +34,7 @@ def optimal(
         import highspy
     except ImportError as error:
         raise missing_extra('strategy="optimal"', "optimal") from error
-    best = tight(histogram, capacity, max_examples, bound)
+    best = tight(histogram, capacity, max_examples, bound).patterns()
     if count_packs(best) <= bound:
         return best, bound, None
     if max_examples and max_examples >= capacity // min(histogram):
@@ -57,7 +57,7 @@ def optimal(
         dive.round(amounts)
         rest = dive.histogram()
         finish = tight(rest, capacity, max_examples, lower_bound(rest, capacity, max_examples))
-        best = min(best, dive.fixed + finish, key=count_packs)
+        best = min(best, dive.fixed + finish.patterns(), key=count_packs)
         if count_packs(best) <= bound:
             break
     if dive.work >= _MAX_WORK and count_packs(best) > bound:

@@ -16,7 +16,7 @@ from hf_packing.planning.bounds import lower_bound
 from hf_packing.planning.budget import EXAMPLES, TARGET_TOKENS, TOKENS, Budget, Costs, Limit, as_one_side
 from hf_packing.planning.optimal import optimal
 from hf_packing.planning.pairs import pack_pairs
-from hf_packing.planning.patterns import assign_rows, histogram_of
+from hf_packing.planning.patterns import PatternTable, assign_rows, histogram_of
 from hf_packing.planning.shuffling import remix, shuffle_packs
 from hf_packing.planning.tight import tight
 
@@ -147,12 +147,13 @@ def make_plan(costs: Costs, options: PlanOptions, seed: Seed, slack: int = 0) ->
         rows, counts = pack_pairs([(lengths, capacity), as_one_side(others)], max_examples, shuffler)
         return _mixed_plan(rows, counts, shuffler, bound, note)
     if options.strategy == "bfd":
-        patterns = best_fit(histogram, capacity, max_examples)
+        table = best_fit(histogram, capacity, max_examples)
     elif options.strategy == "tight":
-        patterns = tight(histogram, capacity, max_examples, bound + slack)
+        table = tight(histogram, capacity, max_examples, bound + slack)
     else:
         patterns, bound, note = optimal(histogram, capacity, max_examples, bound)
-    rows, counts = assign_rows(patterns, lengths, shuffler)
+        table = PatternTable.of(patterns)
+    rows, counts = assign_rows(table, lengths, shuffler)
     if len(lengths) < _FEW_PER_LENGTH * len(histogram):
         rows, counts = remix(*shuffle_packs(rows, counts, shuffler), lengths, max_examples, shuffler)
     return _mixed_plan(rows, counts, shuffler, bound, note)

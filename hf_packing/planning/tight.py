@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from hf_packing.planning.best_fit import best_fit
-from hf_packing.planning.patterns import Histogram, Pattern, contents, count_packs
+from hf_packing.planning.patterns import Histogram, Pattern, PatternTable, contents, count_packs
 from hf_packing.planning.subset_sum import fullest_subset, step_cost
 
 # Work is counted in bitset steps, never by the clock, so that every machine finds the same plan.
@@ -17,15 +17,17 @@ _MAX_STEPS_PER_PACK = 20_000
 _SEARCH_WIDTH = 8
 
 
-def tight(histogram: Histogram, capacity: int, max_examples: int | None, bound: int) -> list[Pattern]:
+def tight(histogram: Histogram, capacity: int, max_examples: int | None, bound: int) -> PatternTable:
     """The best of three plans: best-fit, best-fit with its open packs refilled, and every pack refilled.
 
     Neither refill wins everywhere, and either can lose to best-fit. The search ends at ``bound``.
     """
-    best = best_fit(histogram, capacity, max_examples)
+    table = best_fit(histogram, capacity, max_examples)
+    packs = int(table.packs.sum())
     # Best-fit is within a hair of the bound on most large inputs, where a search would find next to nothing.
-    if count_packs(best) <= bound + count_packs(best) // _CLOSE_ENOUGH:
-        return best
+    if packs <= bound + packs // _CLOSE_ENOUGH:
+        return table
+    best = table.patterns()
     budget = min(_MAX_STEPS, _STEPS_PER_EXAMPLE * sum(histogram.values()))
     full: list[Pattern] = []
     unfilled: list[Pattern] = []
@@ -34,7 +36,7 @@ def tight(histogram: Histogram, capacity: int, max_examples: int | None, bound: 
     best = min(best, full + _Refill(contents(unfilled), capacity, max_examples).run(budget), key=count_packs)
     if full and count_packs(best) > bound:
         best = min(best, _Refill(histogram, capacity, max_examples).run(budget), key=count_packs)
-    return best
+    return PatternTable.of(best)
 
 
 class _Refill:
@@ -57,7 +59,7 @@ class _Refill:
                 if not self.left[length]:
                     del self.left[length], self.lengths[bisect_left(self.lengths, length)]
             patterns.append(Pattern(packs, list(pack.items())))
-        return patterns + best_fit(self.left, self.capacity, self.max_examples)
+        return patterns + best_fit(self.left, self.capacity, self.max_examples).patterns()
 
     def _next_pack(self) -> Counter[int]:
         longest = self.lengths[-1]
