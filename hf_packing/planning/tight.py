@@ -4,7 +4,9 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator
 
+from hf_packing.core.ragged import group_sums
 from hf_packing.planning.best_fit import best_fit
+from hf_packing.planning.few_slots import fill_slots
 from hf_packing.planning.patterns import Histogram, Pattern, PatternTable, contents, count_packs
 from hf_packing.planning.subset_sum import fullest_subset, step_cost
 
@@ -21,6 +23,7 @@ def tight(histogram: Histogram, capacity: int, max_examples: int | None, bound: 
     """The best of three plans: best-fit, best-fit with its open packs refilled, and every pack refilled.
 
     Neither refill wins everywhere, and either can lose to best-fit. The search ends at ``bound``.
+    Where packs run out of slots for examples, a fourth plan spends those with care.
     """
     table = best_fit(histogram, capacity, max_examples)
     packs = int(table.packs.sum())
@@ -36,6 +39,8 @@ def tight(histogram: Histogram, capacity: int, max_examples: int | None, bound: 
     best = min(best, full + _Refill(contents(unfilled), capacity, max_examples).run(budget), key=count_packs)
     if full and count_packs(best) > bound:
         best = min(best, _Refill(histogram, capacity, max_examples).run(budget), key=count_packs)
+    if max_examples and count_packs(best) > bound and max_examples in group_sums(table.copies, table.offsets):
+        best = min(best, fill_slots(histogram, capacity, max_examples), key=count_packs)
     return PatternTable.of(best)
 
 

@@ -159,3 +159,12 @@ def test_nothing_to_plan():
 def test_bad_input(lengths, capacity, options, message):
     with pytest.raises(hp.PackingError, match=message):
         hp.plan_packs(lengths, capacity, **options)
+
+
+@pytest.mark.parametrize(("longest", "most"), [(500, 4), (660, 3), (330, 6)])
+def test_a_limit_on_examples_still_fills_the_packs(longest, most):
+    lengths = np.random.RandomState(0).randint(1, longest, 20_000)
+    plan = hp.plan_packs(lengths, 1000, max_examples=most)
+    assert sorted(plan.indices) == list(range(len(lengths)))
+    assert all(len(pack) <= most and lengths[pack].sum() <= 1000 for pack in plan)
+    assert len(plan) <= 1.05 * plan.lower_bound < len(hp.plan_packs(lengths, 1000, strategy="bfd", max_examples=most))
