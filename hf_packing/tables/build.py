@@ -8,6 +8,7 @@ from hf_packing.core.ragged import Flags, Ints, Numbers, group_sums, offsets_of
 from hf_packing.core.schema import INPUT, Role, Schema
 from hf_packing.tables.examples import TIED, Examples, Groups
 from hf_packing.tables.lists import Lists, list_array, to_numpy
+from hf_packing.tables.slices import join_slices
 from hf_packing.tables.source import Source, Values
 
 
@@ -99,7 +100,8 @@ def _kept(source: Source, schema: Schema, examples: Examples) -> dict[str, pa.Ar
 
 
 def _positions(lengths: Ints) -> Numbers:
-    edges = offsets_of(lengths).astype(np.int32)
-    positions = np.arange(edges[-1], dtype=np.int32)
-    positions -= np.repeat(edges[:-1], lengths)
-    return positions
+    """Each example's are a slice of one short ramp, so they take one pass over memory."""
+    if not len(lengths):
+        return np.zeros(0, np.int32)
+    zeros = np.zeros_like(lengths)
+    return join_slices([np.arange(lengths.max(), dtype=np.int32)], zeros, zeros, lengths, np.int32)

@@ -11,6 +11,7 @@ from hf_packing.core import columns as c
 from hf_packing.core.errors import DataError
 from hf_packing.core.ragged import Ints, Numbers, blocks, offsets_of
 from hf_packing.tables.lists import Lists, column_or_nulls, is_list, is_number, list_array, list_depth
+from hf_packing.tables.slices import join_slices
 
 #: About how many tokens are checked or moved at a time. It bounds the heap, and fits the processor's cache.
 BLOCK_TOKENS = 2**20
@@ -68,12 +69,12 @@ class Source:
         if not len(rows):
             return np.zeros(0, kind.to_pandas_dtype()) if is_number(kind) else pa.array([], kind)
         values, row_starts, is_numpy, has_floats = self._column(name)
-        starts = row_starts[rows] + starts
-        places = zip(self._batch_of(rows).tolist(), starts.tolist(), (starts + lengths).tolist(), strict=True)
-        slices = [values[batch][start:stop] for batch, start, stop in places]
+        owners, starts = self._batch_of(rows), row_starts[rows] + starts
         would_round = has_floats and pa.types.is_integer(kind)
         if is_numpy and is_number(kind) and not would_round:
-            return np.concatenate(slices, dtype=kind.to_pandas_dtype(), casting="unsafe")
+            return join_slices(values, owners, starts, lengths, kind.to_pandas_dtype())
+        places = zip(owners.tolist(), starts.tolist(), (starts + lengths).tolist(), strict=True)
+        slices = [values[batch][start:stop] for batch, start, stop in places]
         return pa.concat_arrays([cast_whole(name, pa.array(part), kind) for part in slices])
 
     def take(self, name: str, kind: pa.DataType, rows: Ints, starts: Ints | None) -> pa.Array:
