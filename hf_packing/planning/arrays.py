@@ -6,10 +6,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from hf_packing.core.errors import SetupError
-from hf_packing.core.ragged import Ints
+from hf_packing.core.ragged import Ints, offsets_of, ranges
 
 Seed = int | Sequence[int]
 _SHORT_RUN = 200
+_KEYS_AT_A_TIME = 2**16
 
 
 def as_lengths(lengths: ArrayLike, name: str = "lengths") -> Ints:
@@ -57,10 +58,22 @@ class Shuffler:
             mixed = self.permutation(len(keys))
             return mixed[stable_order(keys[mixed], len(counts))]
         # Shuffling each run by itself stays within the processor's cache.
-        order = stable_order(keys, len(counts))
+        order = _order_in_parts(keys, counts)
         for run in np.split(order, np.cumsum(counts[counts > 0])[:-1]):
             self._random.shuffle(run)
         return order
+
+
+def _order_in_parts(keys: Ints, counts: Ints) -> Ints:
+    """``stable_order``, given each key's count. Parts are sorted within the processor's cache, and then merged."""
+    step = max(_KEYS_AT_A_TIME, 16 * len(counts))
+    order, free = np.empty(len(keys), np.int64), offsets_of(counts)[:-1]
+    for start in range(0, len(keys), step):
+        part = keys[start : start + step]
+        sizes = np.bincount(part, minlength=len(counts))
+        order[ranges(free, sizes)] = stable_order(part, len(counts)) + start
+        free += sizes
+    return order
 
 
 def stable_order(keys: Ints, bound: int) -> Ints:

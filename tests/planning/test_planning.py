@@ -168,3 +168,8 @@ def test_a_limit_on_examples_still_fills_the_packs(longest, most):
     assert sorted(plan.indices) == list(range(len(lengths)))
     assert all(len(pack) <= most and lengths[pack].sum() <= 1000 for pack in plan)
     assert len(plan) <= 1.05 * plan.lower_bound < len(hp.plan_packs(lengths, 1000, strategy="bfd", max_examples=most))
+
+
+def test_a_plan_that_is_sorted_in_parts_is_that_of_planner_1():
+    plan = hp.plan_packs(np.random.RandomState(0).randint(1, 65, 150_000), 256)
+    assert hashlib.sha256(plan.indices.astype("<i8").tobytes()).hexdigest()[:16] == "a2d9c374abd7c12d"
