@@ -7,6 +7,8 @@ import gc
 import multiprocessing
 import os
 import signal
+import sys
+import time
 import traceback
 from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
@@ -20,6 +22,8 @@ from hf_packing.core.errors import PackingError
 from hf_packing.executors.stream.convert import Chunk
 from hf_packing.tables.lists import from_bytes, to_bytes
 
+_MOST_WORKERS = 16
+_SECONDS_WORTH_WORKERS = 0.4
 Convert = Callable[[Chunk, int], pa.Table]
 
 
@@ -62,6 +66,21 @@ def ordered_map(
     finally:
         for worker in workers:
             worker.stop()
+
+
+def on_idle_cores(convert: Convert, tasks: Iterable[tuple[Chunk, int]], count: int) -> Generator[pa.Table, None, None]:
+    """``ordered_map`` of ``count`` tasks, with workers only once a task shows that the rest are worth starting them."""
+    tasks = iter(tasks)
+    # Other ways to start a process import everything again, and need a guard in the user's script.
+    cores = min(len(os.sched_getaffinity(0)), _MOST_WORKERS) if sys.platform == "linux" else 1
+    may_fork = cores > 1 and multiprocess.get_start_method(allow_none=True) in (None, "fork")
+    for done, task in enumerate(tasks, 1):
+        start = time.perf_counter()
+        table = convert(*task)
+        seconds = time.perf_counter() - start
+        yield table
+        if may_fork and count - done > 1 and seconds * (count - done) > _SECONDS_WORTH_WORKERS:
+            yield from ordered_map(convert, tasks, cores)
 
 
 def _collect(workers: list["_Worker"]) -> dict[int, pa.Table | Exception]:

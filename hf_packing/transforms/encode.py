@@ -22,7 +22,7 @@ from hf_packing.executors.stream.chunks import ChunkJob
 from hf_packing.executors.stream.convert import as_rows
 from hf_packing.executors.stream.reader import Reader
 from hf_packing.executors.stream.stage import stream_of
-from hf_packing.executors.workers import ordered_map
+from hf_packing.executors.workers import on_idle_cores, ordered_map
 from hf_packing.templates.base import Template
 from hf_packing.transforms.encoders import Encoder, FunctionCoder, RowFunction
 
@@ -42,7 +42,8 @@ def encode(
     """The rows of ``dataset.map(template)``, in the same order, without the raw columns.
 
     ``template`` may also be a function from a row to a dict with ``input_ids``, or ``{}`` to drop the row.
-    ``num_proc`` workers each hold one chunk of rows at a time. ``caching`` takes the options of ``Dataset.map``.
+    ``num_proc`` workers each hold one chunk of rows at a time. By default, a built-in template uses the cores of a
+    Linux machine for a ``Dataset`` that is worth it. ``caching`` takes the options of ``Dataset.map``.
     """
     if not callable(template) or isinstance(template, type):
         raise SetupError(f"template must be a Template or a function, got {template!r}")
@@ -135,8 +136,14 @@ def _tables(dataset: Dataset, encoder: Encoder, caching: Caching) -> Generator[p
     chunk_bytes = _CHUNK_BYTES_WITH_IMAGES if c.IMAGES in encoder.features else _CHUNK_BYTES
     size = max(1, min(chunk_bytes // row_bytes, caching.writer_batch_size or _CHUNK_ROWS, share))
     tasks = ((rows[start : start + size], start) for start in range(0, len(rows), size))
+    # The user's own code may have effects that a worker would hide, so it gets workers only if they are asked for.
+    is_ours = type(encoder.coder).__module__.startswith("hf_packing.templates.")
+    if caching.num_proc is None and is_ours:
+        results = on_idle_cores(encoder, tasks, -(-len(rows) // size))
+    else:
+        results = ordered_map(encoder, tasks, caching.num_proc)
     with (
-        closing(ordered_map(encoder, tasks, caching.num_proc)) as tables,
+        closing(results) as tables,
         tqdm(total=len(dataset), unit=" examples", desc=caching.desc or "Encode") as bar,
     ):
         for table in tables:

@@ -130,7 +130,7 @@ def test_more_than_two_billion_tokens():
     """The chunks share one buffer, so the test needs little memory, unless a column is combined."""
     chunk = pa.ListArray.from_arrays(np.arange(0, 2**24 + 1, 2**12, dtype=np.int32), np.arange(2**24, dtype=np.int32))
     rows = Dataset(pa.table({"input_ids": pa.chunked_array([chunk] * 130)}), fingerprint="huge")
-    packer = Packer(cached_sample(rows), PackOptions(PlanOptions(2**13), position_ids=False))
+    packer = Packer.for_sample(cached_sample(rows), PackOptions(PlanOptions(2**13), position_ids=False))
     firsts, tokens = [], 0
     for table in _group(rows, packer, packer.options.flat(), Caching()).tables:
         values = table["input_ids"].chunk(0).values.to_numpy().reshape(-1, 2**12)

@@ -38,14 +38,14 @@ def generated_texts(count, seed=0):
     return ["".join(piece() for _ in range(rng.randint(1, 12))) for _ in range(count)]
 
 
-def trained_tokenizer(pattern, normalizer=None, ignore_merges=False):
+def trained_tokenizer(pattern, normalizer=None, ignore_merges=False, corpus=None):
     backend = Tokenizer(models.BPE(ignore_merges=ignore_merges))
     split = pre_tokenizers.Split(Regex(pattern), "isolated")
     backend.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
     backend.normalizer = normalizer
     options = {"initial_alphabet": pre_tokenizers.ByteLevel.alphabet(), "special_tokens": ["<|im_end|>"]}
     backend.train_from_iterator(
-        generated_texts(2000, 1), trainers.BpeTrainer(vocab_size=2000, show_progress=False, **options)
+        corpus or generated_texts(2000, 1), trainers.BpeTrainer(vocab_size=2000, show_progress=False, **options)
     )
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>")
 
@@ -110,3 +110,35 @@ def test_a_million_blanks_encode():
             print(ids == tokenizer(texts)["input_ids"], engine.fast is not None)
     """
     assert run_python(code).split() == ["True"] * 6
+
+
+def test_words_equal_whole_texts_in_ids_and_spans(tokenizer):
+    rng = random.Random(0)
+    texts = [Text(t, [sorted(rng.sample(range(len(t) + 1), 2))]) for t in generated_texts(3000, 2)]
+    by_words, whole = Engine(tokenizer, "auto"), Engine(tokenizer, "reference")
+    for _ in range(2):  # the second time, the words are remembered
+        pairs = zip(by_words.encode(texts), whole.encode(texts), strict=True)
+        assert all(one.ids.tolist() == other.ids.tolist() and one.spans == other.spans for one, other in pairs)
+    assert by_words.words._known
+
+
+@pytest.mark.parametrize(
+    "added", [["a a"], ["a<"], ["<|im_end|>a"], ["<a", "a<a"], ["e <"], ["<|im_end|> The"]], ids=str
+)
+def test_words_are_not_cut_inside_an_added_token(added):
+    tokenizer = trained_tokenizer(PROVEN_PATTERNS[1])
+    tokenizer.add_tokens(added)
+    rng = random.Random(0)
+    texts = ["".join(rng.choices([*added, "a", " ", "<", "The", "<|im_end|>"], k=9)) for _ in range(1000)]
+    engine = Engine(tokenizer, "auto")
+    assert [tokens.ids.tolist() for tokens in engine.encode(list(map(Text, texts)))] == tokenizer(texts)["input_ids"]
+    assert engine.words is not None
+
+
+def test_a_sample_catches_words_that_are_cut_wrongly(caplog):
+    tokenizer = trained_tokenizer(r"[\s\S]+", corpus=["a " * 40] * 9)
+    engine, texts = Engine(tokenizer, "auto"), ["".join(generated_texts(9, seed)) + "a " * 40 for seed in range(99)]
+    assert not engine.words.cuts_at_spaces
+    engine.words.cuts_at_spaces = True
+    assert [tokens.ids.tolist() for tokens in engine.encode(list(map(Text, texts)))] == tokenizer(texts)["input_ids"]
+    assert engine.words is None and "word by word" in caplog.text

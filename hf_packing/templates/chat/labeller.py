@@ -65,7 +65,7 @@ class Labeller:
         self.stops = Stops(tokenizer, self.grammar)
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         markers = special | set(tokenizer.all_special_tokens) | self.grammar.tags
-        self._any_marker = _any_of(markers)
+        self.any_marker = _any_of(markers)
         # An assistant writes its reasoning and calls with these, so they are no forgery there.
         self._answer_marker = _any_of({marker for marker in markers if not _ANSWER_TAG.search(marker)})
         self._stop_tag = _any_of(set(self.grammar.stop_tags))
@@ -87,13 +87,13 @@ class Labeller:
         for message in messages:
             if self._markers(message["role"]).search(message["content"] if is_plain(message) else _all_text(message)):
                 return True
-        return bool(context and self._any_marker.search(_all_text(context)))
+        return bool(context and self.any_marker.search(_all_text(context)))
 
     def marker_spans(self, messages: list[Message], context: Context, text: str) -> list[Span]:
         return marker_spans(self.render, messages, context, text, self._markers)
 
     def _markers(self, role: str) -> re.Pattern[str]:
-        return self._answer_marker if role == "assistant" else self._any_marker
+        return self._answer_marker if role == "assistant" else self.any_marker
 
     def _search(self, messages: list[Message], context: Context, text: str, needs_turns: bool) -> Labelled:
         render = self.render

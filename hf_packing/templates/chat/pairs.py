@@ -36,7 +36,7 @@ class PairRenderer(ChatTemplate):
                 raise RowError("a message of a preference pair has a weight other than 0 or 1") from None
             raise
         renderings = []
-        for answer, side, (labeller, chat, trained) in zip(answers, sides, read, strict=True):
+        for answer, side, (drawer, chat, trained) in zip(answers, sides, read, strict=True):
             if is_whole_chat(answer):
                 first = _first_difference(read[0][1], read[1][1])
             else:
@@ -44,7 +44,7 @@ class PairRenderer(ChatTemplate):
             own = {index for index in trained if index >= first}
             if not own:
                 raise RowError("one conversation is only the beginning of the other, so it has no answer of its own")
-            renderings.append(self._render_until(side, labeller, chat, len(chat.messages), own))
+            renderings.append(self._render_until(side, drawer, chat, len(chat.messages), own))
             row.ignored |= side.ignored
             for name, number in side.counts.items():
                 row.count(name, number)

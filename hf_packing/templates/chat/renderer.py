@@ -13,6 +13,8 @@ from hf_packing.templates.chat.dialect import PROBE_USER, Dialect, learn_dialect
 from hf_packing.templates.chat.messages import IS_JSON, Context, Message, is_plain
 from hf_packing.templates.chat.sandbox import compile_chat_template
 from hf_packing.templates.chat.source import Source
+from hf_packing.templates.chat.triggers import Triggers
+from hf_packing.templates.rows import leaves
 
 # Stands in for a JSON result. It never reaches a rendering, and no row can hold it.
 _STAND_IN = f"Qz{uuid.uuid4().hex}"
@@ -59,6 +61,14 @@ class Renderer:
             return self(messages, context, **options)
         except RowError:
             return ""
+
+    def triggers(self) -> Triggers | None:
+        """None where the template might react to anything in a text."""
+        if not self._is_standard:
+            return None
+        tree = self.source.compiled.environment.parse(self.source.text)
+        given = leaves([value for name, value in self._variables.items() if name in self.source.variables])
+        return Triggers.of(tree, [value for value in given if isinstance(value, str)])
 
     def knows_role(self, role: str) -> bool:
         return role in self.source.constants or f"<|{role}|>" in self._tokenizer.get_added_vocab()

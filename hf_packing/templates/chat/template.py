@@ -14,35 +14,29 @@ from jinja2 import TemplateError
 from hf_packing.compat.trainer import introduce_collators_if_imported
 from hf_packing.core import columns as c
 from hf_packing.core.errors import RowError, SetupError, check_choice
-from hf_packing.core.image_files import ImageFile
 from hf_packing.core.types import JsonObject, Processor, TokenizerLike
+from hf_packing.templates.chat.drawing import Drawer, DrawOptions
 from hf_packing.templates.chat.labeller import Labeller
 from hf_packing.templates.chat.long_chats import LongChat, shortened
-from hf_packing.templates.chat.messages import OWN_IMAGES, UNTRAINED, Conversation, Message
-from hf_packing.templates.chat.presence import Omissions
+from hf_packing.templates.chat.messages import OWN_IMAGES, Conversation
 from hf_packing.templates.chat.renderer import Renderer
 from hf_packing.templates.chat.shapes.columns import RESERVED_VARIABLES, find_chat_columns
-from hf_packing.templates.chat.shapes.context import check_variables, read_context, read_variables
+from hf_packing.templates.chat.shapes.context import read_context, read_variables
 from hf_packing.templates.chat.shapes.conversation import read_conversation
 from hf_packing.templates.chat.shapes.images import with_images
 from hf_packing.templates.chat.shapes.reading import Reading
 from hf_packing.templates.chat.source import Source, read_source, todays_date
-from hf_packing.templates.chat.spans import labelled_spans
 from hf_packing.templates.encoding import Encoding, Example, attempt
 from hf_packing.templates.guards import ANSWER_GUARDS, NAMED_ANSWER_GUARDS, Guard
 from hf_packing.templates.images.tokens import ImageTokens
 from hf_packing.templates.inputs import rows_from_dicts
 from hf_packing.templates.rendered import RenderedTemplate, Rendering
 from hf_packing.templates.rows import InputRow, Row, Storage
-from hf_packing.templates.tokenizing.engine import Text, Tokens
+from hf_packing.templates.tokenizing.engine import Tokens
 from hf_packing.templates.tokenizing.tokenizer import backend_of, takes_images
 
 TRAIN_ON = ("assistant", "last", "all")
 MARKER_POLICIES = ("keep", "text", "drop")
-_LOST_REASONING = (
-    "template drops the reasoning of the last answer: pass a chat_template that shows it, or per_turn=True if a "
-    "message follows, or remove it (for a key, with ignore_columns=['reasoning_content'])"
-)
 
 
 class ChatTemplate(RenderedTemplate):
@@ -65,7 +59,7 @@ class ChatTemplate(RenderedTemplate):
             the system message and the last ones; and ``"split_turns"``, which makes several chats.
         loss_weights: Whether to write that column, from each message's ``weight``. By default it is written if
             the data is seen to have a weight other than 0 and 1.
-        engine: ``"reference"`` never uses the fast tokenizer engine.
+        engine: ``"reference"`` renders every chat with Jinja, and hands it whole to the tokenizer itself.
         ignore_columns: Columns and message keys to leave out knowingly.
         date: For a template that prints the date. By default it is the day on which this object is made.
         image_folder: Where the relative paths of images start. By default, in the working directory.
@@ -169,7 +163,7 @@ class ChatTemplate(RenderedTemplate):
         """A template that can render no conversation is a set-up mistake. Some need a system message."""
         chat = [{"role": role, "content": f"Qz{role}"} for role in ("system", "user", "assistant")]
         try:
-            render = self._labeller("{}", False).render
+            render = self._drawer("{}", False).labeller.render
             if not render.try_render(chat):
                 render(chat[1:])
             _ = self._read_sources
@@ -182,14 +176,22 @@ class ChatTemplate(RenderedTemplate):
         return [read_source(text) for text in self._sources]
 
     @cached_property
-    def _labeller(self) -> Callable[[str, bool], Labeller]:
+    def _drawer(self) -> Callable[[str, bool], Drawer]:
+        options = DrawOptions(
+            trains_everything=self.train_on == "all",
+            per_turn=self.per_turn,
+            markers=self.markers,
+            needs_turns=self.overflow == "truncate_turns",
+            uses_frames=self.engine == "auto",
+        )
+
         @lru_cache(maxsize=64)
-        def labeller(row_variables: str, with_tools: bool) -> Labeller:
+        def drawer(row_variables: str, with_tools: bool) -> Drawer:
             variables = self.chat_template_kwargs | json.loads(row_variables)
             render = Renderer(self.tokenizer, self._read_sources[with_tools], variables, self.date)
-            return Labeller(self.tokenizer, render, with_tools, self._unwanted)
+            return Drawer(Labeller(self.tokenizer, render, with_tools, self._unwanted), options)
 
-        return labeller
+        return drawer
 
     @cached_property
     def _variables(self) -> frozenset[str]:
@@ -230,13 +232,13 @@ class ChatTemplate(RenderedTemplate):
     def _note_columns(self) -> list[str]:
         return [*super()._note_columns(), c.HAS_MARKERS]
 
-    def _read(self, row: InputRow) -> tuple[Labeller, Conversation, list[int]]:
+    def _read(self, row: InputRow) -> tuple[Drawer, Conversation, list[int]]:
         """The row's conversation, and the messages that are trained."""
         variables = read_variables(row, self._variables)
         context = read_context(row, variables)
-        labeller = self._labeller(json.dumps(variables) if variables else "{}", "tools" in context)
+        drawer = self._drawer(json.dumps(variables) if variables else "{}", "tools" in context)
         chat = read_conversation(
-            Reading(row, labeller.render, self._unwanted, row.storage, self._takes_images), context
+            Reading(row, drawer.labeller.render, self._unwanted, row.storage, self._takes_images), context
         )
         if self._takes_images:
             chat.messages = with_images(chat.messages, row)
@@ -245,11 +247,11 @@ class ChatTemplate(RenderedTemplate):
             raise RowError(c.NO_SUPERVISED_TOKENS)
         if not self.loss_weights and any(chat.messages[index].get("weight", 1) != 1 for index in trained):
             raise RowError(c.NEEDS_WEIGHTS)
-        return labeller, chat, trained
+        return drawer, chat, trained
 
     def _render(self, row: InputRow) -> list[Rendering]:
-        labeller, chat, trained = self._read(row)
-        return [self._render_until(row, labeller, chat, stop, own) for stop, own in self._stops(chat, trained)]
+        drawer, chat, trained = self._read(row)
+        return [self._render_until(row, drawer, chat, stop, own) for stop, own in self._stops(chat, trained)]
 
     def _stops(self, chat: Conversation, trained: list[int]) -> list[tuple[int, set[int]]]:
         """For each example, the message before which it ends, and those that it trains."""
@@ -262,12 +264,12 @@ class ChatTemplate(RenderedTemplate):
             return super()._fit(row, encoding)
         # What the row has to report was counted when it was rendered whole.
         scratch = InputRow(row, row.reader, row.storage)
-        labeller, chat, trained = self._read(scratch)
+        drawer, chat, trained = self._read(scratch)
 
         def encode(own: set[int], indices: list[int]) -> Example:
             part = replace(chat, messages=[chat.messages[index] for index in indices])
             places = {place for place, index in enumerate(indices) if index in own}
-            rendering = self._render_until(scratch, labeller, part, len(indices), places)
+            rendering = self._render_until(scratch, drawer, part, len(indices), places)
             tokens = None if rendering.text.literal else self._engine.encode([rendering.text])[0]
             return self._encoding([rendering], [tokens]).examples[0]
 
@@ -286,41 +288,20 @@ class ChatTemplate(RenderedTemplate):
         return [i for i in indices if chat.messages[i].get("weight", 1)]
 
     def _render_until(
-        self, row: InputRow, labeller: Labeller, chat: Conversation, stop: int, trained: set[int]
+        self, row: InputRow, drawer: Drawer, chat: Conversation, stop: int, trained: set[int]
     ) -> Rendering:
-        messages, context, everything = chat.messages[:stop], chat.context, self.train_on == "all"
-        text = labeller.render(messages, context)
-        check_variables(row, text)
-        has_markers = labeller.has_markers(messages, context)
-        if has_markers and self.markers == "drop":
-            raise RowError("template markers in the text")
-        literal = labeller.marker_spans(messages, context, text) if has_markers and self.markers == "text" else ()
-        is_one_span = everything and len(trained) == stop and not any(map(_has_own_weights, messages))
-        found = labeller.label(messages, context, text, not is_one_span or self.overflow == "truncate_turns")
-        if found.omissions is not None:
-            self._account_for(found.omissions, row, chat, stop, trained)
-        turns, additions = labeller.stops.ended(text, found.turns, messages, trained)
-        row.count(c.ADDED_STOP_TOKENS, len(additions))
-        spans, weights = labelled_spans(text, turns, found.anchors, messages, trained, everything)
-        whole, files = Text(text, spans, literal).with_added(additions), list[ImageFile]()
-        if self._takes_images:
-            images = [image for message in messages for image in message.get(OWN_IMAGES, ())]
-            whole, files = self._image_tokens.expanded(whole, images)
-        return Rendering(whole, weights, everything, has_markers, files)
-
-    def _account_for(
-        self, omissions: Omissions, row: InputRow, chat: Conversation, stop: int, trained: set[int]
-    ) -> None:
-        answers = [index for index in range(stop) if chat.messages[index]["role"] == "assistant"]
-        if omissions.reasoning & trained & set(answers[-1:]):
-            raise RowError(_LOST_REASONING)
-        row.ignored |= omissions.keys - self._unwanted
-        if not self.per_turn:  # there each turn keeps its reasoning in an example of its own
-            row.count(c.STRIPPED_REASONING, len(omissions.reasoning))
+        messages = chat.messages[:stop]
+        text, weights, _, has_markers = drawer.draw(row, messages, chat.context, trained)
+        if not self._takes_images:
+            return Rendering(text, weights, self.train_on == "all", has_markers)
+        images = [image for message in messages for image in message.get(OWN_IMAGES, ())]
+        text, files = self._image_tokens.expanded(text, images)
+        return Rendering(text, weights, self.train_on == "all", has_markers, files)
 
     def _example(self, rendering: Rendering, tokens: Tokens) -> Example:
-        count = len(rendering.trained)
-        tokens, image_spans = tokens._replace(spans=tokens.spans[:count]), tokens.spans[count:]
+        image_spans = tokens.spans[len(rendering.trained) :]
+        if image_spans:
+            tokens = Tokens(tokens.ids, tokens.spans[: len(rendering.trained)])
         example = super()._example(rendering, tokens)
         if self.overflow == "truncate_turns":
             example.turn_ends = [stop for (_, stop), on in zip(tokens.spans, rendering.trained, strict=True) if on]
@@ -332,10 +313,6 @@ class ChatTemplate(RenderedTemplate):
         if self._takes_images:
             return self._image_tokens.marked(example, rendering.text.text, list(rendering.images), image_spans)
         return example
-
-
-def _has_own_weights(message: Message) -> bool:
-    return UNTRAINED in message or "weight" in message
 
 
 def _iso_date(date: str | datetime.date | None) -> str:

@@ -1,23 +1,32 @@
 """Text to ids, and character spans to token spans, by the fastest means that gives the tokenizer's own ids."""
 
 import json
+import logging
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from functools import cached_property
-from itertools import pairwise
+from functools import cached_property, partial
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hf_packing.core.errors import RowError, SetupError
+from hf_packing.core.ragged import Ints, blocks, offsets_of
 from hf_packing.core.types import Backend, Tokenizer
 from hf_packing.templates.tokenizing.byte_level import ByteLevel
 from hf_packing.templates.tokenizing.fast_engine import FastEngine
 from hf_packing.templates.tokenizing.tokenizer import backend_of
+from hf_packing.templates.tokenizing.words import Words
+
+logger = logging.getLogger(__name__)
 
 ENGINES = ("auto", "reference")
 Span = tuple[int, int]
+# Fewer characters than the first do not pay for the arrays of `_by_words`, and the second bounds their memory.
+_FEWEST_CHARACTERS = 2**13
+_CHARACTERS_AT_A_TIME = 2**20
+_SAMPLED_CHARACTERS = 500
 
 
 class Text(NamedTuple):
@@ -56,6 +65,10 @@ class Engine:
         backend = backend_of(tokenizer)
         self.byte_level = None if backend is None else ByteLevel.of(backend)
         self.fast = FastEngine.start(self.byte_level) if choice == "auto" else None
+        #: ``engine="reference"`` hands the tokenizer whole texts.
+        self.words = (
+            Words(self.byte_level, partial(self._ids, backend)) if choice == "auto" and self.byte_level else None
+        )
 
     def encode(self, texts: Sequence[Text]) -> list[Tokens]:
         """Nothing is added around a text. Texts with ``literal`` spans go to ``encode_literal`` instead."""
@@ -67,8 +80,13 @@ class Engine:
         found: list[Tokens | None] = [None] * len(texts)
         kind = self.byte_level
         quick = [i for i, text in enumerate(texts) if (kind.is_verbatim(text.text) if kind else not text.spans)]
-        for index, ids in zip(quick, self._ids(backend, [texts[i].text for i in quick]), strict=True):
-            found[index] = self._through_widths(texts[index], np.fromiter(ids, np.int32, len(ids)))
+        sizes = np.array([len(texts[index].text) for index in quick], np.int64)
+        for start, stop in blocks(sizes, _CHARACTERS_AT_A_TIME):
+            part = [texts[index] for index in quick[start:stop]]
+            is_worth_it = _FEWEST_CHARACTERS <= sizes[start:stop].sum() <= _CHARACTERS_AT_A_TIME
+            results = (self._by_words(backend, part) if is_worth_it else None) or self._one_by_one(backend, part)
+            for index, tokens in zip(quick[start:stop], results, strict=True):
+                found[index] = tokens
         rest = [index for index, tokens in enumerate(found) if tokens is None]
         for index, encoding in zip(rest, _reference(backend, [texts[i].text for i in rest], True), strict=True):
             spans = _token_spans(len(encoding), encoding.token_to_chars, texts[index].spans)
@@ -105,6 +123,42 @@ class Engine:
         # These stretches lie inside a text, so no word-start mark belongs before them.
         config = json.loads(backend.to_str().replace('"prepend_scheme":"first"', '"prepend_scheme":"never"'))
         return type(backend).from_str(json.dumps(config | {"added_tokens": [], "post_processor": None}))
+
+    def _one_by_one(self, backend: Backend, texts: list[Text]) -> list[Tokens | None]:
+        pairs = zip(texts, self._ids(backend, [text.text for text in texts]), strict=True)
+        return [self._through_widths(text, np.fromiter(ids, np.int32, len(ids))) for text, ids in pairs]
+
+    def _by_words(self, backend: Backend, texts: list[Text]) -> list[Tokens | None] | None:
+        """The same as ``_one_by_one``, for all texts at once. None if a sample differs from the reference's ids."""
+        if self.words is None or self.byte_level is None:
+            return None
+        sample = texts[len(texts) // 2].text[-_SAMPLED_CHARACTERS:]
+        encoded = [*(text.text.encode() for text in texts), sample.encode()]
+        data, byte_edges = b"".join(encoded), offsets_of(np.fromiter(map(len, encoded), np.int64, len(encoded)))
+        ids, edges = self.words.tokenize(data, byte_edges)
+        if ids[edges[-2] :].tolist() != backend.encode(sample, add_special_tokens=False).ids:
+            logger.warning("Tokenizing whole texts from now on: a sample gave other ids word by word.")
+            self.words = None
+            return None
+        ends = self.byte_level.token_ends(ids)
+        spelled = np.append(0, ends)[edges]
+        adds_up = (np.diff(spelled) == np.diff(byte_edges)) & (np.diff(edges) > 0)
+
+        counts = np.array([len(text.spans) for text in texts], np.int64)
+        owners = np.repeat(np.arange(len(texts)), counts)[:, None]
+        spans = np.fromiter(chain.from_iterable(span for text in texts for span in text.spans), np.int64).reshape(-1, 2)
+        if len(spans) and not data.isascii():
+            first_characters = offsets_of(np.array([len(text.text) for text in texts]))
+            spans = _character_starts(data)[first_characters[owners] + spans] - byte_edges[owners]
+        spans += spelled[owners]
+        firsts = ends.searchsorted(spans[:, 0], "right") - edges[owners[:, 0]]
+        stops = np.maximum(ends.searchsorted(spans[:, 1], "left") - edges[owners[:, 0]], 0) + 1
+        token_spans = list(zip(firsts.tolist(), stops.tolist(), strict=True))
+        places = zip(pairwise(edges.tolist()), pairwise(offsets_of(counts).tolist()), adds_up.tolist(), strict=False)
+        return [
+            Tokens(ids[a:b], token_spans[first:stop]) if is_right else None
+            for (a, b), (first, stop), is_right in places
+        ]
 
     def _ids(self, backend: Backend, texts: list[str]) -> list[list[int]]:
         if self.fast is not None:
@@ -149,6 +203,12 @@ def _shared_length(first: list[int], second: list[int]) -> int:
 def _reference(backend: Backend, texts: list[str], offsets: bool) -> list[Any]:
     encode = backend.encode_batch if offsets else backend.encode_batch_fast
     return encode(texts, add_special_tokens=False) if texts else []
+
+
+def _character_starts(data: bytes) -> Ints:
+    """The byte at which each character of UTF-8 begins, and the end."""
+    is_continuation = (np.frombuffer(data + b" ", np.uint8) & 0xC0) == 0x80
+    return np.flatnonzero(~is_continuation)
 
 
 def _byte_offsets(text: str, positions: list[int]) -> list[int]:
