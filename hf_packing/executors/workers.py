@@ -23,7 +23,7 @@ from hf_packing.executors.stream.convert import Chunk
 from hf_packing.tables.lists import from_bytes, to_bytes
 
 _MOST_WORKERS = 16
-_SECONDS_WORTH_WORKERS = 0.4
+_SECONDS_WORTH_WORKERS = 1.0
 Convert = Callable[[Chunk, int], pa.Table]
 
 

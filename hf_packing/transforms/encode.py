@@ -26,7 +26,7 @@ from hf_packing.executors.workers import on_idle_cores, ordered_map
 from hf_packing.templates.base import Template
 from hf_packing.transforms.encoders import Encoder, FunctionCoder, RowFunction
 
-_CHUNK_BYTES = 2**18
+_CHUNK_BYTES = 2**19
 _CHUNK_BYTES_WITH_IMAGES = 2**23
 _CHUNK_ROWS = 1000
 

@@ -119,7 +119,7 @@ def test_words_equal_whole_texts_in_ids_and_spans(tokenizer):
     for _ in range(2):  # the second time, the words are remembered
         pairs = zip(by_words.encode(texts), whole.encode(texts), strict=True)
         assert all(one.ids.tolist() == other.ids.tolist() and one.spans == other.spans for one, other in pairs)
-    assert by_words.words._known
+    assert by_words.words._numbers
 
 
 @pytest.mark.parametrize(
@@ -142,3 +142,16 @@ def test_a_sample_catches_words_that_are_cut_wrongly(caplog):
     engine.words.cuts_at_spaces = True
     assert [tokens.ids.tolist() for tokens in engine.encode(list(map(Text, texts)))] == tokenizer(texts)["input_ids"]
     assert engine.words is None and "word by word" in caplog.text
+
+
+def test_templates_encode_in_one_thread_after_another():
+    """In a process of its own, since the fault was a crash."""
+    code = """
+        import threading, helpers, hf_packing as hp
+        tokenizer = hp.TextTemplate(helpers.SMOL).tokenizer
+        for _ in range(5):
+            thread = threading.Thread(target=lambda: print(len(hp.TextTemplate(tokenizer).encode({"text": "a"}))))
+            thread.start()
+            thread.join()
+    """
+    assert run_python(code).split() == ["2"] * 5

@@ -3,10 +3,15 @@
 import json
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from hf_packing.core.types import Backend
 from hf_packing.templates.tokenizing.byte_level import GPT2_PATTERN, ByteLevel
+
+# Loaded now, by the main thread. If a thread that later ends loads it, its allocator crashes the threads after it.
+with suppress(ImportError):
+    import kitoken  # noqa: F401
 
 logger = logging.getLogger(__name__)
 

@@ -3,9 +3,8 @@
 A text is cut only where no token can span the cut, so the ids of its words, joined, are its own.
 """
 
-from array import array
 from collections.abc import Callable, Sequence
-from itertools import chain
+from itertools import count, repeat
 
 import numpy as np
 import pyarrow as pa
@@ -15,9 +14,8 @@ from hf_packing.templates.tokenizing.byte_level import ByteLevel
 from hf_packing.templates.tokenizing.fast_engine import PROVEN_PATTERNS
 
 _SPACE, _DELETE = 0x20, 0x7F
-_WORDS_REMEMBERED = 2**17
-_LONGEST_REMEMBERED = 64
-_ID_BYTES = 4
+# What is remembered from batch to batch is forgotten when it passes either limit.
+_MOST_WORDS, _MOST_IDS = 2**17, 2**21
 _WORDS_IN_A_CALL = 256
 
 
@@ -34,19 +32,23 @@ class Words:
         inner = {char for token in added for char in token[1:]}
         fences = [token for token in added if token[0] in "<[" and token[0] not in inner]
         self.fences = [] if kind.backend.encode_special_tokens else [token.encode() for token in fences]
-        self._known: dict[str, bytes] = {}
+        self._forget()
+
+    def _forget(self) -> None:
+        #: The ids of the word numbered ``n`` are ``_ids[_offsets[n]:_offsets[n + 1]]``.
+        self._numbers: dict[bytes, int] = {}
+        self._ids: Numbers = np.zeros(0, np.int32)
+        self._offsets = np.zeros(1, np.int64)
 
     def tokenize(self, data: bytes, edges: Ints) -> tuple[Numbers, Ints]:
         """``data`` is texts in UTF-8, with these ``edges``. Returns all their ids, and the texts' edges among those."""
         cuts = self._cuts(data, edges)
-        words = pa.LargeStringArray.from_buffers(len(cuts) - 1, pa.py_buffer(cuts), pa.py_buffer(data))
-        coded = words.dictionary_encode()
-        packed = self._packed_ids(coded.dictionary.to_pylist())
-        counts = np.fromiter(map(len, packed), np.int64, len(packed)) // _ID_BYTES
-        codes = coded.indices.to_numpy().astype(np.int64)
-        lengths = counts.take(codes)
-        ids = np.frombuffer(b"".join(packed), np.int32).take(ranges(offsets_of(counts).take(codes), lengths))
-        return ids, offsets_of(lengths)[np.searchsorted(cuts, edges)]
+        buffers = [None, pa.py_buffer(cuts), pa.py_buffer(data)]
+        coded = pa.Array.from_buffers(pa.large_binary(), len(cuts) - 1, buffers).dictionary_encode()
+        numbers = self._numbers_of(coded.dictionary).take(coded.indices.to_numpy())
+        starts = self._offsets.take(numbers)
+        lengths = self._offsets.take(numbers + 1) - starts
+        return self._ids.take(ranges(starts, lengths)), offsets_of(lengths)[np.searchsorted(cuts, edges)]
 
     def _cuts(self, data: bytes, edges: Ints) -> Ints:
         text = np.frombuffer(data, np.uint8)
@@ -58,36 +60,41 @@ class Words:
         is_cut[edges] = True
         return np.flatnonzero(is_cut)
 
-    def _packed_ids(self, words: list[str]) -> list[bytes]:
-        """Each word's ids, as the bytes of 32-bit integers."""
-        known = self._known
-        if len(known) > _WORDS_REMEMBERED:
-            known.clear()
-        new = [word for word in words if word not in known]
-        found = self._in_few_calls(new) or [array("i", ids).tobytes() for ids in self.ids_of(new)]
-        known.update(zip(new, found, strict=True))
-        packed = list(map(known.__getitem__, words))
-        for word in new:
-            if len(word) > _LONGEST_REMEMBERED:
-                del known[word]
-        return packed
+    def _numbers_of(self, distinct: pa.Array) -> Ints:
+        """Each word's number. Those that are new are tokenized."""
+        if len(self._numbers) > _MOST_WORDS or len(self._ids) > _MOST_IDS:
+            self._forget()
+        words, first_new = distinct.to_numpy(zero_copy_only=False), len(self._numbers)
+        numbers = np.fromiter(map(self._numbers.get, words, repeat(-1)), np.int64, len(words))
+        is_new = numbers < 0
+        new = words[is_new].tolist()
+        ids, offsets = self._in_few_calls(new) or _flat(self.ids_of([word.decode() for word in new]))
+        self._offsets = np.append(self._offsets, len(self._ids) + offsets[1:])
+        self._ids = np.append(self._ids, ids)
+        self._numbers.update(zip(new, count(first_new)))
+        numbers[is_new] = np.arange(first_new, first_new + len(new))
+        return numbers
 
-    def _in_few_calls(self, words: list[str]) -> list[bytes] | None:
+    def _in_few_calls(self, words: list[bytes]) -> tuple[Numbers, Ints] | None:
         """A call costs more than a word, so words go together, each closed by a fence. None unless all fences hold."""
         if not self.fences or len(words) <= _WORDS_IN_A_CALL:
             return None
-        fence = self.fences[0].decode()
+        fence = min(self.fences, key=len)
         groups = (words[start : start + _WORDS_IN_A_CALL] for start in range(0, len(words), _WORDS_IN_A_CALL))
-        ids = np.fromiter(chain.from_iterable(self.ids_of([fence.join([*group, ""]) for group in groups])), np.int32)
-        fence_ends = np.cumsum([len(word.encode()) + len(self.fences[0]) for word in words])
+        ids, _ = _flat(self.ids_of([fence.join([*group, b""]).decode() for group in groups]))
+        fence_ends = np.cumsum(np.fromiter(map(len, words), np.int64, len(words)) + len(fence))
         ends = self.kind.token_ends(ids)
         if not len(ends) or ends[-1] != fence_ends[-1]:
             return None
-        stops = ends.searchsorted(fence_ends)
-        if (ends[stops] != fence_ends).any() or (ids[stops] != self.kind.backend.token_to_id(fence)).any():
+        places = ends.searchsorted(fence_ends)
+        if (ends[places] != fence_ends).any() or (ids[places] != self.kind.backend.token_to_id(fence.decode())).any():
             return None
-        data, starts = ids.tobytes(), np.append(0, stops[:-1] + 1)
-        return [data[a:b] for a, b in zip((starts * _ID_BYTES).tolist(), (stops * _ID_BYTES).tolist(), strict=True)]
+        return np.delete(ids, places), np.append(0, places - np.arange(len(places)))
+
+
+def _flat(rows: list[list[int]]) -> tuple[Numbers, Ints]:
+    lists = pa.array(rows, pa.large_list(pa.int32()))
+    return lists.values.to_numpy(), lists.offsets.to_numpy()
 
 
 def _starts_of(text: Numbers, edges: Ints, tokens: Sequence[bytes]) -> Ints:
