@@ -21,6 +21,7 @@ from hf_packing.templates.seq2seq import Seq2SeqTemplate
 from hf_packing.templates.tokenizing.tokenizer import load_processor, load_tokenizer
 
 KINDS = ("auto", "chat", "completion", "text", "pairs", "none")
+_CHAT_OPTIONS = ("chat_template", "chat_template_kwargs", "date", "train_on", "per_turn", "markers", "loss_weights")
 
 
 class Cutting(NamedTuple):
@@ -49,6 +50,7 @@ class Choice:
     train_on: str = "assistant"
     per_turn: bool = False
     markers: str | None = None
+    loss_weights: bool = False
     prefix: str = ""
     source_lang: str | None = None
     target_lang: str | None = None
@@ -87,6 +89,8 @@ class Choice:
             ("chat", bool(shapes) and not self.prompt),
         ]
         kind = next((kind for kind, fits in candidates if fits and kind in self._allowed_kinds()), None)
+        if kind is None and _has(names, "chosen", "rejected"):
+            raise SetupError("the command line does not read preference pairs: use hp.PreferenceTemplate in Python")
         if kind is None:
             raise SetupError(
                 f"no {'' if self.template == 'auto' else self.template + ' '}template reads the columns {list(names)}. "
@@ -115,6 +119,11 @@ class Choice:
         if cutting is not None and cuts_turns:
             options |= {"overflow": cutting.overflow, "max_length": cutting.max_length}
         return self._chat_template(options)
+
+    def chat_flags(self) -> list[str]:
+        """The flags that were given, of those that only a chat template takes."""
+        given = [name for name in _CHAT_OPTIONS if getattr(self, name) != getattr(Choice, name)]
+        return [f"--{name.replace('_', '-')}" for name in given]
 
     def _allowed_kinds(self) -> Sequence[str]:
         if self.template != "auto":
@@ -171,6 +180,7 @@ class Choice:
             completion=self.completion,
             per_turn=self.per_turn,
             markers=self.markers,
+            loss_weights=self.loss_weights or None,
             **options,
         )
 

@@ -41,6 +41,8 @@ def open_inputs(source: Input, choice: Choice, cutting: Cutting | None = None) -
         if text not in announced:
             announced.add(text)
             typer.echo(text, err=True)
+    if choice.chat_flags() and "chat" not in templates:
+        typer.echo(f"Ignoring {', '.join(choice.chat_flags())}: no input is read as chats.", err=True)
     if len({isinstance(item.template, Seq2SeqTemplate) for item in opened}) > 1:
         raise SetupError("source and target pairs cannot share packs with other rows: run the command for each kind")
     return opened

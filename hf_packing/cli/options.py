@@ -32,6 +32,7 @@ _HELP = {
     "train_on": "assistant, last or all.",
     "per_turn": "One example for each assistant turn.",
     "markers": "For template markers inside a message: keep, text or drop.",
+    "loss_weights": "Write the messages' weights, even if the first rows have none.",
     "prefix": "Text before each source of a pair.",
     "source_lang": "The source's language code.",
     "target_lang": "The target's language code.",

@@ -131,7 +131,10 @@ class Ledger:
         """Give one warning if anything was lost, and say whether it did."""
         losses = []
         if self.dropped:
-            losses.append(f"dropped {sum(self.dropped.values()):,} of {self.rows:,} rows ({self.reasons()})")
+            count = sum(self.dropped.values())
+            # A row may hold several examples, and each that is lost counts.
+            what = f"{count:,} of" if count <= self.rows else f"{count:,} examples from"
+            losses.append(f"dropped {what} {self.rows:,} rows ({self.reasons()})")
         if self.truncated_tokens:
             losses.append(f"cut {self.truncated_tokens:,} tokens from long rows or a short last pack")
         if losses:

@@ -296,3 +296,19 @@ def test_inputs_are_mixed_by_share(cli, streaming):
     cli(f"{line} --shares 1,2,3", fails="3 numbers for the 2 inputs")
     cli(f"{line} --shares half,half", fails="takes numbers")
     cli(f"{line} --total-tokens 9", fails="need --shares")
+
+
+def test_a_weight_after_a_streams_first_rows(cli):
+    late = chat("a", "b")
+    late["messages"][1]["weight"] = 0.5
+    write("rows.jsonl", jsonl([chat("a", "b")] * 200 + [late]))
+    cli("pack rows.jsonl --tokenizer chat --max-length 64 --streaming --loss-weights --output out")
+    assert any(0.5 in weights for weights in hp.load_packed("out", split="train")["loss_weights"])
+
+
+def test_what_cannot_be_used_is_named(cli):
+    write("rows.jsonl", jsonl(PAIRS))
+    _, err = cli("preview rows.jsonl --tokenizer base --train-on all --per-turn")
+    assert "Ignoring --train-on, --per-turn" in err
+    write("pairs.jsonl", jsonl([{"prompt": "a", "chosen": "b", "rejected": "a"}]))
+    cli("preview pairs.jsonl --tokenizer chat", fails="PreferenceTemplate")

@@ -5,7 +5,7 @@ import signal
 import psutil
 import pytest
 from datasets import Dataset, load_dataset
-from helpers import examples_of, loses_data, numbered, random_lengths, word_tokenizer
+from helpers import chat, examples_of, jsonl, loses_data, numbered, random_lengths, word_tokenizer
 
 import hf_packing as hp
 from hf_packing.cli.app import run
@@ -91,3 +91,12 @@ def test_files_are_read_as_load_rows_reads_them(ray, tmp_path, gpt2):
     assert ["a.jsonl, line 2" in reason for reason in report.dropped] == [True] and report.ignored == ["id"]
     (tmp_path / "ids.jsonl").write_text('{"input_ids": [1, 2]}\n{"cut\n')
     assert "ids.jsonl, line 2" in str(hp.pack_on_ray(tmp_path / "ids.jsonl", None, 8, tmp_path / "ids"))
+
+
+def test_weighted_chats_keep_their_weights(ray, tmp_path, smol):
+    row = chat("a", "b")
+    row["messages"][1]["weight"] = 0.5
+    (tmp_path / "chats.jsonl").write_text(jsonl([row] * 3))
+    template = hp.ChatTemplate(smol)
+    assert hp.pack_on_ray(tmp_path / "chats.jsonl", template, 64, tmp_path / "out").examples == 3
+    assert 0.5 in hp.load_packed(tmp_path / "out", split="train")[0]["loss_weights"]

@@ -189,3 +189,10 @@ def test_the_command_line_reads_a_repositorys_files_as_written(hub, repo, tmp_pa
     hub.commit(repo, {"train.csv": b"prompt,completion\n=,007\n"})
     assert run(f"pack {repo} --tokenizer {tmp_path}/gpt2 --max-length 8 --output {tmp_path}/out".split()) == 0
     assert gpt2.decode(hp.load_packed(tmp_path / "out")[0]["input_ids"]) == "=007<|endoftext|>"
+
+
+def test_the_tokenizer_of_an_encoded_stream_is_checked(smol, gpt2):
+    stream = CHATS.to_iterable_dataset().encode(hp.ChatTemplate(smol))
+    hp.check_tokenizer(stream, smol)
+    with pytest.raises(hp.DataError, match="vocabulary differs"):
+        hp.check_tokenizer(stream, gpt2)

@@ -252,3 +252,9 @@ def test_a_piece_without_labels_counts_as_cut(kind):
     rows = Dataset.from_dict({"input_ids": [list(range(1, 10))], "labels": [[-100] * 5 + [6, 7, 8, 9]]})
     _, report = consumed(kind(rows).pack(4, overflow="split"))
     assert (report.dropped, report.tokens, report.truncated_tokens) == ({}, 5, 4)
+
+
+def test_the_warning_counts_examples_where_rows_hold_several():
+    rows = Dataset.from_dict({"input_ids": [[1] * 30, [1, 2]], "seq_lengths": [[10, 10, 10], [2]]})
+    with pytest.warns(hp.DataLossWarning, match="dropped 3 examples from 2 rows"):
+        rows.pack(4)

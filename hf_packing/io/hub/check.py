@@ -10,6 +10,7 @@ from hf_packing.core import columns as c
 from hf_packing.core.errors import DataError, SetupError
 from hf_packing.core.stamp import Stamp
 from hf_packing.core.types import TokenizerLike
+from hf_packing.executors.sampling import SAMPLE_ROWS, stream_sample
 from hf_packing.executors.stream.grouping import progress_of
 from hf_packing.io.hub.load import is_saved_dataset, load_packed
 from hf_packing.io.hub.manifest import Token, read_manifest
@@ -36,7 +37,7 @@ def check_tokenizer(
     if not parts or not all(any(stamp.tokenizer_hash for stamp in stamps) for stamps in parts):
         raise SetupError(
             "this data does not say which tokenizer encoded it. For data from hp.push_to_hub, "
-            "pass the repository's name, or load it with hp.load_packed"
+            "pass the repository's name, or load it with hp.load_packed. For a stream, pass it before it is packed"
         )
     check_stamps([stamp for stamps in parts for stamp in stamps], tokenizer)
 
@@ -70,4 +71,6 @@ def stamps_of(dataset: Dataset | IterableDataset) -> list[Stamp]:
     texts = {text for record in records for text in record.ledger.stamps}
     if isinstance(dataset, Dataset) and c.ENCODED_WITH in dataset.column_names:
         texts |= set(dataset.unique(c.ENCODED_WITH))
+    if isinstance(dataset, IterableDataset) and not texts:
+        texts = stream_sample(dataset, SAMPLE_ROWS, needs_tokens=False).survey.stamps
     return [Stamp.parse(text) for text in sorted(filter(None, texts))]

@@ -29,7 +29,7 @@ from hf_packing.tables.inference import warn_of_lost_tensors
 from hf_packing.tables.lists import one_batch
 from hf_packing.tables.survey import Survey
 from hf_packing.templates.base import Template
-from hf_packing.transforms.encode import kept_features, make_encoder
+from hf_packing.transforms.encode import kept_features, make_encoder, suited_to
 from hf_packing.transforms.encoders import Encoder, RowFunction
 from hf_packing.transforms.pack import Packer, PackOptions
 
@@ -104,7 +104,8 @@ def _from_first_rows(
             raise SetupError("the source has no rows")
         if template is not None:
             first = Dataset(table, DatasetInfo(features=features_for(table.schema)), fingerprint="sample")
-            encoder = make_encoder(template, first.features, kept_features(first.features, options.keep_columns), first)
+            coder = suited_to(template, first)
+            encoder = make_encoder(coder, first.features, kept_features(first.features, options.keep_columns), first)
             table = encoder(table, 0)
         batch = one_batch(table)
         if has_tokens(batch) or len(batch) < count or count >= MAX_LEADING_FAILURES:
