@@ -15,7 +15,7 @@ import torch
 import trl
 from common import SMOL, generated_text, load_chats, medians, parser, print_table, timed
 from datasets import Dataset
-from trainees import DEVICE, VOCABULARY, add_model_options, in_groups, on_device, random_model, small_ids
+from trainees import DEVICE, VOCABULARY, add_model_options, from_sharegpt, in_groups, on_device, random_model, small_ids
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_packing as hp
@@ -154,12 +154,6 @@ def generated_chat(turns: int) -> list[Batch]:
 
 def as_pair(chat: list[Batch], other: list[Batch]) -> Batch:
     return {"prompt": chat[:-1], "chosen": chat[-1:], "rejected": other[-1:]}
-
-
-def from_sharegpt(row: Batch) -> Batch:
-    roles = {"human": "user", "gpt": "assistant", "system": "system"}
-    parts = {"prompt": row["conversations"], "chosen": [row["chosen"]], "rejected": [row["rejected"]]}
-    return {name: [{"role": roles[m["from"]], "content": m["value"]} for m in part] for name, part in parts.items()}
 
 
 dialogues = list(load_chats(args.dialogues)["messages"]) if args.dialogues else [generated_chat(4) for _ in range(200)]

@@ -52,3 +52,9 @@ def on_device(batch: Mapping[str, Any]) -> dict[str, Any]:
 
 def in_groups(items: list[Any], size: int) -> list[list[Any]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def from_sharegpt(row: dict[str, Any]) -> dict[str, Any]:
+    roles = {"human": "user", "gpt": "assistant", "system": "system"}
+    parts = {"prompt": row["conversations"], "chosen": [row["chosen"]], "rejected": [row["rejected"]]}
+    return {name: [{"role": roles[m["from"]], "content": m["value"]} for m in part] for name, part in parts.items()}
