@@ -1,0 +1,20 @@
+"""Trains on one stream with several processes, which `torchrun` starts. No example is lost or repeated."""
+
+from transformers import AutoModelForCausalLM, HfArgumentParser, Trainer, TrainingArguments
+
+import hf_packing as hp
+
+parser = HfArgumentParser(TrainingArguments)
+parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument("--chats", required=True)
+parser.add_argument("--pack_length", type=int, default=2048)
+arguments, options = parser.parse_args_into_dataclasses()
+
+# Every rank builds the same, whole stream. The prepared trainer divides it.
+rows = hp.shuffle(hp.load_rows(options.chats, streaming=True), seed=arguments.seed)
+packs = rows.encode(hp.ChatTemplate(options.model)).pack(options.pack_length)
+
+model = AutoModelForCausalLM.from_pretrained(options.model, dtype="float32")
+trainer = hp.prepare(Trainer(model, arguments, hp.PackedCollator(model), packs))
+trainer.train(resume_from_checkpoint=arguments.resume_from_checkpoint)
+trainer.save_model()
