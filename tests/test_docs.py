@@ -43,15 +43,18 @@ def test_the_command_line_examples():
     assert Path("lengths.png").exists() and len(hp.load_packed("out"))
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
 def test_links_lead_somewhere():
     for page in PAGES.values():
         for file, anchor in re.findall(
             r"\]\((?!http)([^)#]*)#?([^)]*)\)", re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
         ):
-            headings = re.findall(r"^#+ (.*)", (page.parent / file if file else page).read_text(), re.MULTILINE)
-            assert not anchor or anchor in [
-                re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings
-            ], (page, anchor)
+            target = page.parent / file if file else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (page, file, anchor)
 
 
 def test_every_public_name_is_documented():

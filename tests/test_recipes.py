@@ -71,7 +71,7 @@ def test_agent_runs(run, tiny):
 @loses_data
 def test_a_mixture_resumes(run, tiny):
     (whole, losses), (_, resumed) = (run(command, tiny) for command in commands("mixture"))
-    assert resumed == losses and "share/documents" in whole["trainer"].state.log_history[0]
+    assert resumed == losses and "share/documents" in whole["trainer"].state.log_history[3]
 
 
 def test_images(run, tmp_path):

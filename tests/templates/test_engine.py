@@ -3,7 +3,7 @@ import random
 import sys
 
 import pytest
-from helpers import run_python
+from helpers import SMOL, run_python
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -144,13 +144,16 @@ def test_a_sample_catches_words_that_are_cut_wrongly(caplog):
     assert engine.words is None and "word by word" in caplog.text
 
 
-def test_templates_encode_in_one_thread_after_another():
-    """In a process of its own, since the fault was a crash."""
-    code = """
-        import threading, helpers, hf_packing as hp
-        tokenizer = hp.TextTemplate(helpers.SMOL).tokenizer
+@pytest.mark.parametrize("imports", ["threading, hf_packing", "threading"])
+def test_templates_encode_in_one_thread_after_another(imports):
+    """In a process of its own, since the fault is a crash."""
+    code = f"""
+        import {imports}
+        def encode():
+            import hf_packing as hp
+            print(len(hp.TextTemplate({SMOL!r}).encode(dict(text="a"))))
         for _ in range(5):
-            thread = threading.Thread(target=lambda: print(len(hp.TextTemplate(tokenizer).encode({"text": "a"}))))
+            thread = threading.Thread(target=encode)
             thread.start()
             thread.join()
     """

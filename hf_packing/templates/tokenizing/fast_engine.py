@@ -2,16 +2,14 @@
 
 import json
 import logging
+import sys
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from hf_packing.core.types import Backend
 from hf_packing.templates.tokenizing.byte_level import GPT2_PATTERN, ByteLevel
-
-# Loaded now, by the main thread. If a thread that later ends loads it, its allocator crashes the threads after it.
-with suppress(ImportError):
-    import kitoken  # noqa: F401
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +32,17 @@ _CHECK_EVERY = 100_000
 _LONGEST_BLANK = 100_000
 
 
+def _load_kitoken() -> Any:
+    """The module, or None. If a thread that later ends is the first to load it, its allocator crashes later threads."""
+    if threading.current_thread() is threading.main_thread():
+        with suppress(ImportError):
+            import kitoken  # noqa: F401
+    return sys.modules.get("kitoken")
+
+
+_load_kitoken()  # now, since templates may be used in other threads alone
+
+
 class FastEngine:
     """kitoken, with the reference beside it for the checks."""
 
@@ -45,16 +54,17 @@ class FastEngine:
     @classmethod
     def start(cls, kind: ByteLevel | None) -> "FastEngine | None":
         """The engine, or None after logging why the reference is used."""
-        try:
-            from kitoken import Kitoken
-        except ImportError:
-            logger.info("Using the reference tokenizer: the `fast` extra is not installed.")
+        kitoken = _load_kitoken()
+        if kitoken is None:
+            logger.info(
+                "Using the reference tokenizer: the `fast` extra is not installed, or no main thread loaded it."
+            )
             return None
         if kind is None or kind.pattern not in PROVEN_PATTERNS or kind.backend.encode_special_tokens:
             logger.info("Using the reference tokenizer: the fast engine is not proven on this kind of tokenizer.")
             return None
         try:
-            engine = cls(Kitoken.from_tokenizers(_definition(kind).encode()), kind.backend)
+            engine = cls(kitoken.Kitoken.from_tokenizers(_definition(kind).encode()), kind.backend)
         except Exception as error:
             logger.warning("Using the reference tokenizer: the fast engine refused this one (%s).", error)
             return None
