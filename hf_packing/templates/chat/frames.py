@@ -83,7 +83,7 @@ class Frames:
         frame = self._frame_for(tuple([message["role"] for message in messages]), trained, self._triggers)
         if frame is None or not all(trimmed) or (frame.trims is None and trimmed != contents):
             return None
-        if self._markers.search(joined) or self._triggers.are_in(contents, joined):
+        if self._markers.search(joined) or self._triggers.are_in(contents):
             return None
         drawn = frame.filled(trimmed if frame.trims else contents)
         self._unchecked += 1
@@ -114,7 +114,7 @@ class Frames:
             )
 
         def is_inert(text: str) -> bool:
-            return not triggers.are_in([text], text)
+            return not triggers.are_in([text])
 
         words = [f"Qz{number}x" for number in range(len(roles))]
         drawn = usual(words)

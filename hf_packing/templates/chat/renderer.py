@@ -14,7 +14,6 @@ from hf_packing.templates.chat.messages import IS_JSON, Context, Message, is_pla
 from hf_packing.templates.chat.sandbox import compile_chat_template
 from hf_packing.templates.chat.source import Source
 from hf_packing.templates.chat.triggers import Triggers
-from hf_packing.templates.rows import leaves
 
 # Stands in for a JSON result. It never reaches a rendering, and no row can hold it.
 _STAND_IN = f"Qz{uuid.uuid4().hex}"
@@ -67,8 +66,7 @@ class Renderer:
         if not self._is_standard:
             return None
         tree = self.source.compiled.environment.parse(self.source.text)
-        given = leaves([value for name, value in self._variables.items() if name in self.source.variables])
-        return Triggers.of(tree, [value for value in given if isinstance(value, str)])
+        return Triggers.of(tree, self._variables)
 
     def knows_role(self, role: str) -> bool:
         return role in self.source.constants or f"<|{role}|>" in self._tokenizer.get_added_vocab()

@@ -3,90 +3,82 @@
 Where this is in doubt it says too much, which only sends a row the slow way.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from jinja2 import nodes
 
-from hf_packing.templates.chat.text_flow import name_of, only_searches_texts
+from hf_packing.templates.chat.text_flow import Use, searches_of
 
-_STRIPPING = {"strip", "lstrip", "rstrip", "trim"}
-_AT_AN_EDGE = {"startswith", "endswith", "removeprefix", "removesuffix"}
-_SEARCHING = {"split", "rsplit", "partition", "rpartition", "replace", "find", "rfind", "index", "count"}
-#: Their arguments are never looked for in a text. What they do to every text shows in the probes.
-_HARMLESS = {"raise_exception", "strftime_now", "get", "join", "items", "keys", "values", "dictsort"}
-_HARMLESS |= {"length", "list", "string", "tojson", "safe", "lower", "upper", "capitalize", "title", "indent", "range"}
+_LONGEST = 256
+
+
+class _Computed(Exception):
+    """What the template looks for is known only when it runs."""
 
 
 @dataclass(frozen=True)
 class Triggers:
-    """All texts are in lower case."""
+    """All texts are in folded case.
+
+    A template may search a content that it has joined to other text. So it is enough that a content holds a part of
+    what is sought: the last part at its start, the first part at its end, or any part as the whole of it.
+    """
 
     anywhere: tuple[str, ...]
-    at_an_edge: tuple[str, ...]
+    at_the_start: tuple[str, ...]
+    at_the_end: tuple[str, ...]
+    #: Those of which a part is enough, with a NUL between them.
+    wholes: str
 
     @classmethod
-    def of(cls, tree: nodes.Template, variables: Iterable[str]) -> "Triggers | None":
-        """``variables`` are the texts that the template is given. None if it might react to anything."""
-        if not only_searches_texts(tree):
+    def of(cls, tree: nodes.Template, variables: Mapping[str, object]) -> "Triggers | None":
+        """``variables`` are those that the template is given. None if it might react to anything."""
+        searches = searches_of(tree)
+        if searches is None:
             return None
-        found = [*_search(tree, "anywhere"), *(("anywhere", text) for text in variables)]
-        anywhere, edges = (
-            {text.lower() for use, text in found if use == kind and text} for kind in ("anywhere", "edge")
+        sought: dict[Use, set[str]] = {use: set() for use in Use}
+        try:
+            for use, expression in searches:
+                sought[use].update(text.casefold() for text in _texts_of(expression, tree, variables) if text)
+        except _Computed:
+            return None
+        wholes = sought[Use.ANYWHERE] | sought[Use.AT_AN_EDGE] | set("".join(sought[Use.STRIPPED]))
+        if any(len(text) > _LONGEST for text in wholes):
+            return None
+        return cls(
+            anywhere=tuple(sought[Use.ANYWHERE] | sought[Use.AS_A_KEY]),
+            at_the_start=tuple({text[place:] for text in wholes for place in range(len(text))}),
+            at_the_end=tuple({text[: place + 1] for text in wholes for place in range(len(text))}),
+            wholes="\0".join(wholes),
         )
-        return cls(tuple(anywhere), tuple(edges))
 
-    def are_in(self, contents: list[str], joined: str) -> bool:
-        """``joined`` is the contents with a NUL between them."""
-        lowered, edges = joined.lower(), self.at_an_edge
-        if any(text in lowered for text in self.anywhere):
-            return True
-        if not any(text in lowered for text in edges):
+    def are_in(self, contents: list[str]) -> bool:
+        if not self.anywhere and not self.wholes:
             return False
-        texts = [text for content in contents for text in (content.lower(), content.lower().strip())]
-        return any(text.startswith(edges) or text.endswith(edges) for text in texts)
+        folded = [content.casefold() for content in contents]
+        joined = "\0".join(folded)
+        return any(text in joined for text in self.anywhere) or any(
+            text.startswith(self.at_the_start) or text.endswith(self.at_the_end) or text in self.wholes
+            for text in {*folded, *map(str.strip, folded)}
+        )
 
 
-def _search(node: nodes.Node, use: str) -> Iterator[tuple[str, str]]:
-    """Each constant text under the node, with its ``use``: looked for "anywhere", at an "edge", or only "written"."""
-    if isinstance(node, nodes.Const) and isinstance(node.value, str):
-        if use == "strip":  # each of its characters is taken off an edge
-            yield from (("edge", char) for char in node.value)
-        else:
-            yield use, node.value
-    for child, own_use in _children(node, use):
-        yield from _search(child, own_use)
+def _texts_of(expression: nodes.Node, tree: nodes.Template, variables: Mapping[str, object]) -> list[str]:
+    """Those that a literal, or a name that stands only for literals, may be."""
+    if not isinstance(expression, nodes.Name):
+        return _literal_texts(expression)
+    places = [name for name in tree.find_all(nodes.Name) if name.name == expression.name and name.ctx != "load"]
+    values = [step.node for step in tree.find_all(nodes.Assign) if getattr(step.target, "name", "") == expression.name]
+    given = variables.get(expression.name)
+    if len(values) < len(places) or not isinstance(given, str | None):
+        raise _Computed
+    return [given or "", *(text for value in values for text in _literal_texts(value))]
 
 
-def _children(node: nodes.Node, use: str) -> list[tuple[nodes.Node, str]]:
-    children = list(node.iter_child_nodes())
-    if isinstance(node, nodes.Output):
-        return [(child, "written") for child in children]
-    if isinstance(node, nodes.Add | nodes.Concat | nodes.List | nodes.Tuple | nodes.Operand):
-        return [(child, use) for child in children]
-    if isinstance(node, nodes.CondExpr):
-        return [(child, "anywhere" if child is node.test else use) for child in children]
-    if isinstance(node, nodes.Getitem):
-        return [(node.node, use), (node.arg, "written")]
-    if isinstance(node, nodes.Compare):
-        operator, right = node.ops[0].op, node.ops[0].expr
-        is_search = operator in ("in", "notin") and not isinstance(right, nodes.List | nodes.Tuple)
-        return [(child, "anywhere" if is_search else "edge") for child in children]
-    if isinstance(node, nodes.Call | nodes.Filter):
-        uses = _uses_of_arguments(node)
-        arguments = [child for child in children if child is not node.node]
-        own = [] if node.node is None else [(node.node, use)]
-        return own + [(child, uses[min(number, len(uses) - 1)]) for number, child in enumerate(arguments)]
-    return [(child, "anywhere") for child in children]
-
-
-def _uses_of_arguments(call: nodes.Call | nodes.Filter) -> list[str]:
-    """The last stands for all further arguments."""
-    name = name_of(call)
-    if name in _STRIPPING:
-        return ["strip"]
-    if name in _AT_AN_EDGE:
-        return ["edge"]
-    if name in _SEARCHING and call.args:
-        return ["anywhere", "written"]
-    return ["written"] if name in _HARMLESS else ["anywhere"]
+def _literal_texts(expression: nodes.Node) -> list[str]:
+    if isinstance(expression, nodes.List | nodes.Tuple):
+        return [text for item in expression.items for text in _literal_texts(item)]
+    if not isinstance(expression, nodes.Const):
+        raise _Computed
+    return [expression.value] if isinstance(expression.value, str) else []

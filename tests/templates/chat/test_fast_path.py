@@ -130,6 +130,18 @@ def test_the_seams_under_each_option(smol, framed, options):
         ("{{ '!' if not loop.first and m.content == loop.previtem.content }}", "Ask"),
         ("{{ '!' if not loop.first and loop.previtem.content in m.content }}", "You Ask me"),
         ("{{ '!' if m.content > 'x' }}", "zebra"),
+        ("{% set word = 'secret' %}{{ '!' if word in m.content }}", "a secret b"),
+        ("{% for word in 'sql,python'.split(',') %}{{ '!' if word in m.content }}{% endfor %}", "use python now"),
+        ("{% set ends = '.?' %}{{ '!' if m.content.rstrip(ends).endswith('Hi') }}", "Hi?."),
+        ("{{ '!' if m.content.startswith(m.role ~ ':') }}", "assistant: hi"),
+        ("{{ '!' if m.content.startswith('bc', 1) }}", "abcd"),
+        ("{{ '!' if m.content == m.role }}", "assistant"),
+        ("{{ '!' if '..' in m.content ~ '.' }}", "Hi."),
+        ("{{ '!' if ':-)' in ':' ~ m.content }}", "-) hi"),
+        ("{{ '!' if '(' ~ m.content ~ ')' == '(ok)' }}", "ok"),
+        ("{% set key = 'content' %}{{ '!' if m[key] | length == 12 }}", "twelve chars"),
+        ("{{ '!' if '\\n b' in m.content | indent(1) }}", "a\rb"),
+        ("{{ '!' if 12 in messages | map(attribute='content') | map('length') }}", "twelve chars"),
     ],
 )
 def test_a_template_that_reacts_to_a_text_is_rendered_for_it(smol, framed, reaction, text):
