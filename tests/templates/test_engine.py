@@ -158,3 +158,10 @@ def test_templates_encode_in_one_thread_after_another(imports):
             thread.join()
     """
     assert run_python(code).split() == ["2"] * 5
+
+
+def test_an_added_token_that_the_vocabulary_held_already():
+    tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
+    tokenizer.add_tokens(["SQL", "kubectl"])
+    text = "Use SQL for that."
+    assert hp.TextTemplate(tokenizer).encode({"text": text})["input_ids"][:-1] == tokenizer(text)["input_ids"]

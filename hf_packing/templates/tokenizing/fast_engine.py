@@ -60,7 +60,7 @@ class FastEngine:
                 "Using the reference tokenizer: the `fast` extra is not installed, or no main thread loaded it."
             )
             return None
-        if kind is None or kind.pattern not in PROVEN_PATTERNS or kind.backend.encode_special_tokens:
+        if kind is None or not _is_proven(kind):
             logger.info("Using the reference tokenizer: the fast engine is not proven on this kind of tokenizer.")
             return None
         try:
@@ -110,6 +110,14 @@ class FastEngine:
         return ids
 
 
+def _is_proven(kind: ByteLevel) -> bool:
+    backend = kind.backend
+    plain = [token.content for token in backend.get_added_tokens_decoder().values() if not token.special]
+    # kitoken does not split a text at an added token that the vocabulary held already.
+    reuses_a_token = any(backend.model.token_to_id(token) is not None for token in plain)
+    return kind.pattern in PROVEN_PATTERNS and not backend.encode_special_tokens and not reuses_a_token
+
+
 def _has_long_blank(text: str) -> bool:
     """A run of ``_LONGEST_BLANK`` characters covers at least one whole stretch of half that length."""
     half = _LONGEST_BLANK // 2
@@ -137,4 +145,4 @@ def _probes(kind: ByteLevel) -> list[str]:
     words = kind.backend.decode(list(range(0, size, max(1, size // _PROBED_TOKENS))))
     added = [token.content for token in kind.backend.get_added_tokens_decoder().values()]
     regular = [token for token in added if kind.is_verbatim(token)]
-    return [_PROBE, words, "".join(regular), " a ".join(regular)]
+    return [_PROBE, words, "".join(regular), " a ".join(["", *regular, ""])]
