@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from hf_packing.core.errors import RowError, missing_extra
 from hf_packing.core.image_header import upright_size
+from hf_packing.core.types import Processor
 
 MAX_IMAGE_PIXELS = 2**27
 #: The storage of ``datasets.Image``, in a list for each of a row's examples.
@@ -43,12 +44,17 @@ def checked_size(image: ImageFile) -> tuple[int, int]:
         raise RowError(UNREADABLE_IMAGE, str(error)) from error
 
 
-def decoded(image: ImageFile) -> Any:
-    """Upright and in RGB, as transformers loads an image. Raises ``OSError`` if the file is missing or damaged."""
+def decoded(image: ImageFile, processor: Processor = None) -> Any:
+    """Upright and in RGB. Raises ``OSError`` if the file is missing or damaged.
+
+    Transparency is left to a processor that converts images itself, since some put a white ground behind it.
+    """
     from PIL import Image, ImageOps
 
     with _opened(image) as file:
-        return ImageOps.exif_transpose(Image.open(file, formats=_formats())).convert("RGB")
+        upright = ImageOps.exif_transpose(Image.open(file, formats=_formats()))
+    converts = processor is not None and getattr(processor.image_processor, "do_convert_rgb", False)
+    return upright.convert("RGBA" if converts and upright.has_transparency_data else "RGB")
 
 
 def _opened(image: ImageFile) -> IO[bytes]:

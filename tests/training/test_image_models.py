@@ -4,6 +4,7 @@ import torch
 from datasets import Dataset
 from helpers import on_two_ranks
 from models import ONE_SGD_STEP, trained_once
+from PIL import Image
 from transformers import Trainer, TrainingArguments
 from vision import CHATS, FAMILIES, by_the_processor, chat_with, model_for, picture, processor_for
 
@@ -106,6 +107,25 @@ def test_images_are_not_lost_in_silence(tmp_path):
     (row,) = encoded("idefics3", [chat_with((40, 10))])
     with pytest.raises(hp.DataError, match="have changed"):
         hp.PackedCollator(model, processor_for("idefics3"))([row | {"encoded_images": [[{"bytes": picture(40, 40)}]]}])
+
+
+def test_rows_that_lost_their_images_are_refused():
+    row, processor = encoded("llava").remove_columns("encoded_images")[0], processor_for("llava")
+    for collator in (hp.PackedCollator(model_for("llava"), processor), hp.PaddingCollator(processor)):
+        with pytest.raises(hp.DataError, match="keep the column encoded_images"):
+            collator([row])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_transparent_image_gets_the_processors_own_ground(family, tmp_path):
+    image, processor = Image.new("RGBA", (32, 32)), processor_for(family)
+    image.paste((0, 0, 0, 255), (8, 8, 20, 20))
+    image.save(tmp_path / "[1] shape.png")
+    row = chat_with((32, 32)) | {"images": "[1] shape.png"}
+    batch = hp.PaddingCollator(processor)([hp.ChatTemplate(processor, image_folder=tmp_path).encode(row)])
+    given = image if processor.image_processor.do_convert_rgb else image.convert("RGB")
+    expected = processor(text=[processor.image_token], images=[[given]], return_tensors="pt")
+    assert torch.equal(batch["pixel_values"], expected["pixel_values"])
 
 
 @pytest.mark.parametrize("name", ["Trainer", "SFTTrainer"])

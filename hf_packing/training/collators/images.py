@@ -56,8 +56,11 @@ class ImageInputs:
         On several ranks, a batch without images gets a blank one at the end of its last example, where no trained
         token sees it. Otherwise this rank would skip the vision tower, and the others would wait for it.
         """
+        for example, own in zip(examples, files, strict=True):
+            if not own and np.isin(example[c.INPUT_IDS], self.pixel_ids).any():
+                raise DataError(f"an example has the tokens of an image, but no image: keep the column {c.IMAGES}")
         if any(files):
-            outputs = self._run([_pixels(file) for own in files for file in own])
+            outputs = self._run([_pixels(file, self.processor) for own in files for file in own])
             self._check_tokens(examples, outputs[c.INPUT_IDS][0].numpy())
         elif self._has_peers or _has_peers():
             outputs = self._blank
@@ -137,9 +140,9 @@ def _has_peers() -> bool:
     return bool(distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1)
 
 
-def _pixels(file: ImageFile) -> Any:
+def _pixels(file: ImageFile, processor: Processor) -> Any:
     try:
-        return decoded(file)
+        return decoded(file, processor)
     except (OSError, SyntaxError) as error:
         raise DataError(printable(f"an image that was encoded cannot be read now: {error}")) from error
 

@@ -269,7 +269,10 @@ def test_an_unknown_shape(smol):
     ("message", "reason"),
     [
         ({"role": "narrator", "content": "x"}, "unknown role 'narrator'"),
-        ({"role": "assistant", "content": [{"type": "image"}]}, "content part of type 'image'"),
+        (
+            {"role": "assistant", "content": [{"type": "image"}]},
+            "content part of type 'image': pass the model's processor to ChatTemplate",
+        ),
         ({"role": "assistant", "content": "x", "train": 0.5}, "train is neither 0 nor 1"),
         ({"from": "function_call", "value": "{"}, "tool call is not valid JSON"),
     ],

@@ -1,5 +1,6 @@
 """Image parts in each service's spelling, and how a row's column of images goes into its messages."""
 
+import re
 from typing import NamedTuple
 
 from hf_packing.core.errors import RowError
@@ -12,6 +13,8 @@ from hf_packing.templates.rows import InputRow, is_filled
 
 IMAGE_TYPES = ("image", "image_url", "input_image")
 _PLACEHOLDER = "<image>"
+# A file's name may begin with a bracket too, but does not end with one.
+_LIST_IN_A_CELL = re.compile(r"\[.*\]\s*$", re.DOTALL)
 
 
 class Slot(NamedTuple):
@@ -70,7 +73,7 @@ def _column_of_images(row: InputRow) -> list[Json]:
     values = [row[name] for name in IMAGE_COLUMNS if is_filled(row.get(name))]
     if len(values) > 1:
         raise RowError("the row has both `image` and `images`: pass one of them to ignore_columns")
-    if values and isinstance(values[0], str) and values[0].startswith("["):  # as a CSV cell holds a list
+    if values and isinstance(values[0], str) and _LIST_IN_A_CELL.match(values[0]):
         return as_list(from_json(values[0], "images"))
     return as_list(values[0]) if values else []
 
