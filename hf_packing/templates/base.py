@@ -17,7 +17,7 @@ from hf_packing.core.schema import INPUT, Column, Role, Schema, TokenSequence
 from hf_packing.core.stamp import Stamp, kind_of
 from hf_packing.core.types import Tokenizer, TokenizerLike
 from hf_packing.templates.encoding import Encoding, Outcome, attempt, from_mapping
-from hf_packing.templates.inputs import Select, Selection, rows_from_dicts
+from hf_packing.templates.inputs import Select, Selection, rows_from_dicts, rows_from_table
 from hf_packing.templates.limits import fit
 from hf_packing.templates.mapping import has_fractional_weights, mapped_rows, with_columns
 from hf_packing.templates.output import OutputColumns
@@ -91,7 +91,7 @@ class Template:
         """Encode the row or the batch that ``.map`` passes."""
         if self._weighted is not None and has_fractional_weights(data):
             return self._weighted(data, indices)
-        rows, is_batch = mapped_rows(data, indices, self._select)
+        rows, is_batch = mapped_rows(data, indices, self._select, self._rows_of)
         numbers = [indices] if isinstance(indices, int) else indices
         output = self._output_beside(tuple(data.column_names if isinstance(data, pa.Table) else data))
         if isinstance(data, pa.Table):
@@ -116,6 +116,10 @@ class Template:
     def _selection(self, names: Sequence[str]) -> Selection:
         """What to do with columns of these names. Raises ``SetupError`` if one that is needed is missing."""
         return Selection.of_all(type(self).__name__, names)
+
+    def _encoded_in_columns(self, table: pa.Table, names: tuple[str, ...]) -> list[InputRow | None]:
+        """For each row that needs no reading by itself, one that has its ``encoding``. ``names`` are all columns."""
+        return [None] * len(table)
 
     def _encode_rows(self, rows: Sequence[InputRow]) -> list[Outcome]:
         return [attempt(self._encode_with, row, self.encode_row) for row in rows]
@@ -194,6 +198,15 @@ class Template:
         boundaries = (c.POSITION_IDS, c.SEQ_LENGTHS) if self._makes_several() else ()
         return {**self.token_columns, **dict.fromkeys(boundaries, "int32")}
 
+    def _rows_of(self, table: pa.Table, features: Any = None, schema: pa.Schema | None = None) -> list[InputRow]:
+        """As ``rows_from_table``, but some rows may be encoded already."""
+        done = self._encoded_in_columns(table, tuple((schema or table.schema).names))
+        rest = [number for number, row in enumerate(done) if row is None]
+        if len(rest) < len(table):
+            table = pa.concat_tables([table.slice(0, 0), *(table.slice(number, 1) for number in rest)])
+        read = iter(rows_from_table(table, self._select, features, schema))
+        return [next(read) if row is None else row for row in done]
+
     def _encode_table(self, rows: Sequence[InputRow], numbers: Sequence[int] | None) -> pa.Table:
         return self._output.as_table(self._outcomes(rows, numbers), rows)
 
@@ -212,9 +225,9 @@ class Template:
         rows: Sequence[InputRow],
         numbers: Sequence[int] | None,
     ) -> list[Outcome]:
-        """Encode the rows that have not failed yet, and raise for a failure that must not pass as a dropped row."""
-        encoded = iter(encode([row for row in rows if row.error is None]))
-        outcomes = [row.error or next(encoded) for row in rows]
+        """Encode the rows that are still to do, and raise for a failure that must not pass as a dropped row."""
+        encoded = iter(encode([row for row in rows if row.error is None and row.encoding is None]))
+        outcomes = [row.error or row.encoding or next(encoded) for row in rows]
         for index, outcome in enumerate(outcomes):
             if isinstance(outcome, Encoding):
                 continue

@@ -1,6 +1,7 @@
 """What ``.map`` passes to a function, as rows: a table, or a lazy or plain dict that is a row or a batch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import pyarrow as pa
 
@@ -13,16 +14,22 @@ from hf_packing.templates.chat.shapes.switches import WEIGHT_KEYS
 from hf_packing.templates.inputs import Select, rows_from_columns, rows_from_dicts, rows_from_table
 from hf_packing.templates.rows import InputRow, Row, Storage, plain
 
+#: From a table and its features to its rows.
+RowsOf = Callable[[pa.Table, Any], list[InputRow]]
 _MESSAGE_KEYS = {"role", "from", "content", "parts"}
 
 
-def mapped_rows(data: object, indices: int | Sequence[int] | None, select: Select) -> tuple[list[InputRow], bool]:
+def mapped_rows(
+    data: object, indices: int | Sequence[int] | None, select: Select, rows_of: RowsOf
+) -> tuple[list[InputRow], bool]:
     """The rows, and whether they came as a batch."""
     if isinstance(data, pa.Table):
-        return rows_from_table(data, select), True
+        return rows_of(data, None), True
     if not isinstance(data, Mapping):
         raise SetupError(f"a template takes a row or a batch as a dict, got {type(data).__name__}")
     lazy = lazy_data(data)
+    if lazy is not None and lazy.is_batch and not lazy.touched:
+        return rows_of(lazy.table, lazy.features), True
     if lazy is not None:
         # Looking a column up would decode it, and make `map` write it again from Python. Both change JSON.
         edited = {name: data[name] if lazy.is_batch else [data[name]] for name in lazy.touched}

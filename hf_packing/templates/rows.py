@@ -11,6 +11,7 @@ from typing import Any
 from hf_packing.core.errors import RowError, SetupError
 from hf_packing.core.types import Json
 from hf_packing.core.written import WRITTEN
+from hf_packing.templates.encoding import Encoding
 
 Row = Mapping[str, Any]
 
@@ -52,6 +53,8 @@ class InputRow(dict[str, Any]):
         self.storage = storage
         #: Why the row fails before it is encoded.
         self.error: RowError | None = None
+        #: Set if the row was encoded together with others, straight from its table. It then holds no values.
+        self.encoding: Encoding | None = None
         #: The columns and keys that do not reach the ids, for the report.
         self.ignored: set[str] = set()
         #: Whatever else the report counts, by the name of its field.

@@ -49,7 +49,7 @@ class Encoder:
     def __call__(self, chunk: Chunk, first_row: int) -> pa.Table:
         if isinstance(chunk, pa.Table):
             features = self.source or Features.from_arrow_schema(chunk.schema)
-            rows = rows_from_table(chunk, self.coder._select, features, self.source_schema)
+            rows = self.coder._rows_of(chunk, features, self.source_schema)
         else:
             rows = rows_from_dicts(chunk, self.coder._select, Storage.UNKNOWN)
         for row in rows if self.kept else ():
@@ -75,6 +75,9 @@ class FunctionCoder:
 
     def _select(self, names: Sequence[str]) -> Selection:
         return Selection.of_all("the function", names)
+
+    def _rows_of(self, table: pa.Table, features: Features, schema: pa.Schema | None) -> list[InputRow]:
+        return rows_from_table(table, self._select, features, schema)
 
     def _run(self, row: Row) -> tuple[JsonObject, str]:
         error = row.error.reason if isinstance(row, InputRow) and row.error else row.get(c.READ_ERROR)

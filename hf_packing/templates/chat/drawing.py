@@ -40,7 +40,7 @@ class Drawer:
 
     def draw(self, row: InputRow, messages: list[Message], context: Context, trained: set[int]) -> Drawn:
         """Raises ``RowError`` if the chat cannot be labelled. What there is to report is noted on the row."""
-        drawn = self._frames.draw(messages, trained) if self.options.uses_frames and not context else None
+        drawn = self.frames.draw(messages, trained) if self.options.uses_frames and not context else None
         if drawn is None:
             drawn = self._rendered(row, messages, context, trained)
         else:
@@ -49,7 +49,7 @@ class Drawer:
         return drawn
 
     @cached_property
-    def _frames(self) -> Frames:
+    def frames(self) -> Frames:
         return Frames(self._without_remarks, self.labeller.render.triggers(), self.labeller.any_marker)
 
     def _without_remarks(self, messages: list[Message], trained: set[int]) -> Drawn | None:

@@ -8,13 +8,18 @@ import logging
 import re
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Set
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
-from hf_packing.core.errors import RowError
-from hf_packing.templates.chat.messages import Message
+import numpy as np
+
+from hf_packing.core.errors import DataError
+from hf_packing.core.ragged import Ints
+from hf_packing.templates.chat.messages import Message, is_plain
 from hf_packing.templates.chat.triggers import Triggers
+from hf_packing.templates.encoding import attempt
 from hf_packing.templates.tokenizing.engine import Text
 
 logger = logging.getLogger(__name__)
@@ -42,22 +47,36 @@ class Drawn(NamedTuple):
 Draw = Callable[[list[Message], set[int]], Drawn | None]
 
 
-class _Frame(NamedTuple):
+class Frame(NamedTuple):
+    """What a template writes around the contents of one sequence of roles."""
+
     #: The template's own text at the even places, and a place for each content between those.
     pieces: list[str]
     #: For each span, the piece in which it starts and how far into that, and the same for its end.
     spans: list[tuple[int, int, int, int]]
+    #: The same, counted in bytes of UTF-8.
+    byte_spans: Ints
     weights: list[float]
     added_stop_tokens: int
     #: Whether the template takes white space off the contents. None if it does so to only some.
     trims: bool | None = None
 
-    def filled(self, contents: list[str]) -> Drawn:
+    def filled(self, contents: list[str]) -> "Filled":
         pieces = self.pieces.copy()
         pieces[1::2] = contents
-        starts = [0, *accumulate(map(len, pieces))]
-        spans = [(starts[first] + into, starts[last] + upto) for first, into, last, upto in self.spans]
-        return Drawn(Text("".join(pieces), spans), self.weights, self.added_stop_tokens)
+        return Filled(self, pieces)
+
+
+class Filled(NamedTuple):
+    """A frame's pieces, with one chat's contents in their places."""
+
+    frame: Frame
+    pieces: list[str]
+
+    def drawn(self) -> Drawn:
+        frame, starts = self.frame, [0, *accumulate(map(len, self.pieces))]
+        spans = [(starts[first] + into, starts[last] + upto) for first, into, last, upto in frame.spans]
+        return Drawn(Text("".join(self.pieces), spans), frame.weights, frame.added_stop_tokens)
 
 
 class Frames:
@@ -67,35 +86,38 @@ class Frames:
         self._draw = draw
         self._markers = markers
         self._triggers = triggers
-        self._frames: dict[object, _Frame | None] = {}
+        self._frames: dict[object, Frame | None] = {}
         self._uses: Counter[object] = Counter()
         self._unchecked = 0
 
-    def draw(self, messages: list[Message], trained: set[int]) -> Drawn | None:
+    def draw(self, messages: list[Message], trained: Set[int]) -> Drawn | None:
         """None if these messages must go the usual way."""
-        if self._triggers is None or len(messages) > _MOST_MESSAGES or sum(map(len, messages)) != 2 * len(messages):
+        if self._triggers is None or not all(map(is_plain, messages)):
             return None
-        try:
-            contents = [message["content"] for message in messages]
-            joined, trimmed = "\0".join(contents), list(map(str.strip, contents))
-        except (KeyError, TypeError):
+        roles, contents = tuple([m["role"] for m in messages]), [m["content"] for m in messages]
+        filled = self.fill(roles, contents, trained)
+        return None if filled is None else filled.drawn()
+
+    def fill(self, roles: tuple[str, ...], contents: list[str], trained: Set[int]) -> Filled | None:
+        """None if no frame may stand for the template here."""
+        if self._triggers is None or len(roles) > _MOST_MESSAGES:
             return None
-        frame = self._frame_for(tuple([message["role"] for message in messages]), trained, self._triggers)
+        frame, trimmed = self._frame_for(roles, trained, self._triggers), list(map(str.strip, contents))
         if frame is None or not all(trimmed) or (frame.trims is None and trimmed != contents):
             return None
-        if self._markers.search(joined) or self._triggers.are_in(contents):
+        if self._markers.search("\0".join(contents)) or self._triggers.are_in(contents):
             return None
-        drawn = frame.filled(trimmed if frame.trims else contents)
+        filled = frame.filled(trimmed if frame.trims else contents)
         self._unchecked += 1
         if self._unchecked >= _CHECK_EVERY:
             self._unchecked = 0
-            if drawn != self._try(messages, trained):
+            if filled.drawn() != self._usual(roles, trained, contents):
                 logger.warning("Rendering every chat from now on: the template's fixed pieces gave another text.")
                 self._triggers = None
                 return None
-        return drawn
+        return filled
 
-    def _frame_for(self, roles: tuple[str, ...], trained: set[int], triggers: Triggers) -> _Frame | None:
+    def _frame_for(self, roles: tuple[str, ...], trained: Set[int], triggers: Triggers) -> Frame | None:
         key = (roles, frozenset(trained))
         if key in self._frames:
             return self._frames[key]
@@ -107,11 +129,8 @@ class Frames:
             self._frames[key] = self._learn(roles, trained, triggers)
         return self._frames.get(key)
 
-    def _learn(self, roles: tuple[str, ...], trained: set[int], triggers: Triggers) -> _Frame | None:
-        def usual(contents: list[str]) -> Drawn | None:
-            return self._try(
-                [{"role": role, "content": text} for role, text in zip(roles, contents, strict=True)], trained
-            )
+    def _learn(self, roles: tuple[str, ...], trained: Set[int], triggers: Triggers) -> Frame | None:
+        usual = partial(self._usual, roles, trained)
 
         def is_inert(text: str) -> bool:
             return not triggers.are_in([text])
@@ -123,24 +142,23 @@ class Frames:
             return None
         awkward = "Q".join(text for text in _AWKWARD if is_inert(f"Q{text}Q"))
         probes = [["Q"] * len(words), [f"{word}{awkward}Q" for word in words], ["Qz " * 1000 + word for word in words]]
-        if any(frame.filled(contents) != usual(contents) for contents in probes):
+        if any(frame.filled(contents).drawn() != usual(contents) for contents in probes):
             return None
         padded = [
             [before + word + after for word in words] for before, after in _PADDINGS if is_inert(f"{before}Q{after}")
         ]
         results = [usual(contents) for contents in padded]
-        if results and results == [frame.filled(contents) for contents in padded]:
+        if results and results == [frame.filled(contents).drawn() for contents in padded]:
             return frame._replace(trims=False)
         return frame._replace(trims=True) if results and all(result == drawn for result in results) else frame
 
-    def _try(self, messages: list[Message], trained: set[int]) -> Drawn | None:
-        try:
-            return self._draw(messages, trained)
-        except RowError:
-            return None
+    def _usual(self, roles: tuple[str, ...], trained: Set[int], contents: list[str]) -> Drawn | None:
+        messages = [{"role": role, "content": text} for role, text in zip(roles, contents, strict=True)]
+        drawn = attempt(self._draw, messages, set(trained))
+        return None if isinstance(drawn, DataError) else drawn
 
 
-def _frame_of(drawn: Drawn, words: list[str]) -> _Frame | None:
+def _frame_of(drawn: Drawn, words: list[str]) -> Frame | None:
     """None unless each word shows once and in order, and every span begins and ends outside them."""
     pieces = re.split(r"(Qz\d+x)", drawn.text.text)
     if pieces[1::2] != words:
@@ -153,4 +171,8 @@ def _frame_of(drawn: Drawn, words: list[str]) -> _Frame | None:
         if into > len(pieces[2 * first]) or upto > len(pieces[2 * last]):
             return None
         spans.append((2 * first, into, 2 * last, upto))
-    return _Frame(pieces, spans, drawn.weights, drawn.added_stop_tokens)
+    in_bytes = [
+        (first, len(pieces[first][:into].encode()), last, len(pieces[last][:upto].encode()))
+        for first, into, last, upto in spans
+    ]
+    return Frame(pieces, spans, np.array(in_bytes, np.int64).reshape(-1, 4), drawn.weights, drawn.added_stop_tokens)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 
 import numpy as np
+import pyarrow as pa
 from jinja2 import TemplateError
 
 from hf_packing.compat.trainer import introduce_collators_if_imported
@@ -16,6 +17,7 @@ from hf_packing.core import columns as c
 from hf_packing.core.errors import RowError, SetupError, check_choice
 from hf_packing.core.types import JsonObject, Processor, TokenizerLike
 from hf_packing.templates.chat.drawing import Drawer, DrawOptions
+from hf_packing.templates.chat.in_columns import ColumnEncoder
 from hf_packing.templates.chat.labeller import Labeller
 from hf_packing.templates.chat.long_chats import LongChat, shortened
 from hf_packing.templates.chat.messages import OWN_IMAGES, Conversation
@@ -231,6 +233,23 @@ class ChatTemplate(RenderedTemplate):
 
     def _note_columns(self) -> list[str]:
         return [*super()._note_columns(), c.HAS_MARKERS]
+
+    def _encoded_in_columns(self, table: pa.Table, names: tuple[str, ...]) -> list[InputRow | None]:
+        is_simple = not (self.per_turn or self.loss_weights or self._takes_images or self._is_customised())
+        # Where no line could be read, the template's columns may be missing without that being an error.
+        unread = len(table) - table[c.READ_ERROR].null_count if c.READ_ERROR in table.column_names else 0
+        if self.engine == "auto" and is_simple and names and unread < len(table):
+            return self._column_encoder.encoded_rows(table, self._select(names))
+        return super()._encoded_in_columns(table, names)
+
+    @cached_property
+    def _column_encoder(self) -> ColumnEncoder:
+        @lru_cache(maxsize=2048)
+        def trained_of(roles: tuple[str, ...]) -> frozenset[int]:
+            return frozenset(self._trained_messages(Conversation([{"role": role} for role in roles])))
+
+        frames = self._drawer("{}", False).frames
+        return ColumnEncoder(frames, self._engine, trained_of, self.train_on == "all", self.max_length)
 
     def _read(self, row: InputRow) -> tuple[Drawer, Conversation, list[int]]:
         """The row's conversation, and the messages that are trained."""

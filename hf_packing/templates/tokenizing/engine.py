@@ -16,6 +16,7 @@ from hf_packing.core.ragged import Ints, blocks, offsets_of
 from hf_packing.core.types import Backend, Tokenizer
 from hf_packing.templates.tokenizing.byte_level import ByteLevel
 from hf_packing.templates.tokenizing.fast_engine import FastEngine
+from hf_packing.templates.tokenizing.joined import JoinedTexts, JoinedTokens, located
 from hf_packing.templates.tokenizing.tokenizer import backend_of
 from hf_packing.templates.tokenizing.words import Words
 
@@ -72,9 +73,7 @@ class Engine:
 
     def encode(self, texts: Sequence[Text]) -> list[Tokens]:
         """Nothing is added around a text. Texts with ``literal`` spans go to ``encode_literal`` instead."""
-        if len(self.tokenizer) != self.size:
-            raise SetupError("tokens were added to the tokenizer after this template was used: build a new template")
-        backend: Backend = backend_of(self.tokenizer)
+        backend = self._checked_backend()
         if backend is None:
             return [self._through_prefixes(text) for text in texts]
         found: list[Tokens | None] = [None] * len(texts)
@@ -84,7 +83,7 @@ class Engine:
         for start, stop in blocks(sizes, _CHARACTERS_AT_A_TIME):
             part = [texts[index] for index in quick[start:stop]]
             is_worth_it = _FEWEST_CHARACTERS <= sizes[start:stop].sum() <= _CHARACTERS_AT_A_TIME
-            results = (self._by_words(backend, part) if is_worth_it else None) or self._one_by_one(backend, part)
+            results = (self._by_words(part) if is_worth_it else None) or self._one_by_one(backend, part)
             for index, tokens in zip(quick[start:stop], results, strict=True):
                 found[index] = tokens
         rest = [index for index, tokens in enumerate(found) if tokens is None]
@@ -92,6 +91,26 @@ class Engine:
             spans = _token_spans(len(encoding), encoding.token_to_chars, texts[index].spans)
             found[index] = Tokens(np.array(encoding.ids, np.int32), spans)
         return [tokens for tokens in found if tokens is not None]
+
+    def is_verbatim(self, text: str) -> bool:
+        """Whether its tokens will spell this very text, as ``encode_joined`` needs."""
+        return self.byte_level is not None and self.byte_level.is_verbatim(text)
+
+    def encode_joined(self, texts: JoinedTexts) -> JoinedTokens | None:
+        """Word by word. None if this tokenizer does not allow that, or a sample differs from the reference's ids."""
+        backend = self._checked_backend()
+        if backend is None or self.words is None or self.byte_level is None:
+            return None
+        middle = (len(texts.edges) - 1) // 2
+        sample = texts.data[texts.edges[middle] : texts.edges[middle + 1]].decode()[-_SAMPLED_CHARACTERS:]
+        data = texts.data + sample.encode()
+        ids, edges = self.words.tokenize(data, np.append(texts.edges, len(data)))
+        if ids[edges[-2] :].tolist() != backend.encode(sample, add_special_tokens=False).ids:
+            logger.warning("Tokenizing whole texts from now on: a sample gave other ids word by word.")
+            self.words = None
+            return None
+        ids = ids[: edges[-2]]
+        return located(texts, ids, edges[:-1], self.byte_level.token_ends(ids))
 
     def encode_literal(self, text: Text) -> Tokens:
         """Stretches between the template's own special tokens are encoded again where they hold a literal span."""
@@ -117,6 +136,11 @@ class Engine:
             offsets += all_offsets[left + 1 : right + 1]
         return Tokens(np.array(ids, np.int32), _token_spans(len(ids), offsets.__getitem__, text.spans))
 
+    def _checked_backend(self) -> "Backend | None":
+        if len(self.tokenizer) != self.size:
+            raise SetupError("tokens were added to the tokenizer after this template was used: build a new template")
+        return backend_of(self.tokenizer)
+
     @cached_property
     def _without_added_tokens(self) -> Backend:
         backend: Backend = backend_of(self.tokenizer)
@@ -128,36 +152,26 @@ class Engine:
         pairs = zip(texts, self._ids(backend, [text.text for text in texts]), strict=True)
         return [self._through_widths(text, np.fromiter(ids, np.int32, len(ids))) for text, ids in pairs]
 
-    def _by_words(self, backend: Backend, texts: list[Text]) -> list[Tokens | None] | None:
-        """The same as ``_one_by_one``, for all texts at once. None if a sample differs from the reference's ids."""
-        if self.words is None or self.byte_level is None:
+    def _by_words(self, texts: list[Text]) -> list[Tokens | None] | None:
+        """The same as ``_one_by_one``, for all texts at once."""
+        if self.words is None:
             return None
-        sample = texts[len(texts) // 2].text[-_SAMPLED_CHARACTERS:]
-        encoded = [*(text.text.encode() for text in texts), sample.encode()]
-        data, byte_edges = b"".join(encoded), offsets_of(np.fromiter(map(len, encoded), np.int64, len(encoded)))
-        ids, edges = self.words.tokenize(data, byte_edges)
-        if ids[edges[-2] :].tolist() != backend.encode(sample, add_special_tokens=False).ids:
-            logger.warning("Tokenizing whole texts from now on: a sample gave other ids word by word.")
-            self.words = None
-            return None
-        ends = self.byte_level.token_ends(ids)
-        spelled = np.append(0, ends)[edges]
-        adds_up = (np.diff(spelled) == np.diff(byte_edges)) & (np.diff(edges) > 0)
-
+        encoded = [text.text.encode() for text in texts]
+        data, edges = b"".join(encoded), offsets_of(np.fromiter(map(len, encoded), np.int64, len(encoded)))
         counts = np.array([len(text.spans) for text in texts], np.int64)
-        owners = np.repeat(np.arange(len(texts)), counts)[:, None]
+        owners = np.repeat(np.arange(len(texts)), counts)
         spans = np.fromiter(chain.from_iterable(span for text in texts for span in text.spans), np.int64).reshape(-1, 2)
         if len(spans) and not data.isascii():
             first_characters = offsets_of(np.array([len(text.text) for text in texts]))
-            spans = _character_starts(data)[first_characters[owners] + spans] - byte_edges[owners]
-        spans += spelled[owners]
-        firsts = ends.searchsorted(spans[:, 0], "right") - edges[owners[:, 0]]
-        stops = np.maximum(ends.searchsorted(spans[:, 1], "left") - edges[owners[:, 0]], 0) + 1
-        token_spans = list(zip(firsts.tolist(), stops.tolist(), strict=True))
-        places = zip(pairwise(edges.tolist()), pairwise(offsets_of(counts).tolist()), adds_up.tolist(), strict=False)
+            spans = _character_starts(data)[first_characters[owners, None] + spans] - edges[owners, None]
+        tokens = self.encode_joined(JoinedTexts(data, edges, spans, owners))
+        if tokens is None:
+            return None
+        token_spans = list(zip(*tokens.spans.T.tolist(), strict=True))
+        places = zip(pairwise(tokens.edges.tolist()), pairwise(offsets_of(counts).tolist()), strict=True)
         return [
-            Tokens(ids[a:b], token_spans[first:stop]) if is_right else None
-            for (a, b), (first, stop), is_right in places
+            Tokens(tokens.ids[a:b], token_spans[first:stop]) if adds_up else None
+            for ((a, b), (first, stop)), adds_up in zip(places, tokens.adds_up.tolist(), strict=True)
         ]
 
     def _ids(self, backend: Backend, texts: list[str]) -> list[list[int]]:

@@ -60,14 +60,14 @@ def both_ways(tokenizer, rows, **options):  # noqa: F811
 @pytest.fixture
 def framed(monkeypatch):
     """For each chat, whether a frame was used. No sample is checked, so that none can cover a fault up."""
-    used, draw = [], frames.Frames.draw
+    used, fill = [], frames.Frames.fill
 
     def counted(self, *arguments):
-        drawn = draw(self, *arguments)
-        used.append(drawn is not None)
-        return drawn
+        filled = fill(self, *arguments)
+        used.append(filled is not None)
+        return filled
 
-    monkeypatch.setattr(frames.Frames, "draw", counted)
+    monkeypatch.setattr(frames.Frames, "fill", counted)
     monkeypatch.setattr(frames, "_CHECK_EVERY", 10**9)
     return used
 

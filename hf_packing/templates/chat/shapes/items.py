@@ -27,6 +27,7 @@ from hf_packing.templates.chat.shapes.parts import (
     result_as_json,
     unwrapped_results,
 )
+from hf_packing.templates.chat.shapes.plain import PLAIN_ROLES
 from hf_packing.templates.chat.shapes.reading import Reading, may_have_added_nulls, without_nulls
 from hf_packing.templates.chat.shapes.switches import take_detail, take_switches, take_weight
 from hf_packing.templates.rows import is_filled
@@ -38,7 +39,6 @@ _ROLES["reasoning"] = "reasoning"
 _ROLE_KEYS = ("role", "from", "author", "speaker")
 _CONTENT_KEYS = ("content", "value", "parts", "text", "message", "refusal")
 _RESULT_KEYS = {"name", "tool_call_id"}
-_PLAIN_ROLES = ("user", "assistant", "system")
 
 
 def read_messages(items: Json, reading: Reading) -> list[Message]:
@@ -68,7 +68,7 @@ def read_messages(items: Json, reading: Reading) -> list[Message]:
 
 def _is_usual(item: Message) -> bool:
     """Whether it is in our own form already."""
-    return is_plain(item) and item.get("role") in _PLAIN_ROLES
+    return is_plain(item) and item.get("role") in PLAIN_ROLES
 
 
 def _append(messages: list[Message], message: Message) -> None:
@@ -120,7 +120,7 @@ def _read_message(item: Message, reading: Reading) -> list[Message]:
     role, value = message["role"], _take(rest, _CONTENT_KEYS)
     if value == "" and rest.get("refusal"):
         value = rest.pop("refusal")
-    if isinstance(value, str) and not rest and role in _PLAIN_ROLES:
+    if isinstance(value, str) and not rest and role in PLAIN_ROLES:
         return [message | {"content": value}]
     if isinstance(value, str) and role == "tool" and rest.keys() <= _RESULT_KEYS and all(rest.values()):
         return [message | {"content": text} | rest for text in unwrapped_results(value, reading)]
@@ -164,7 +164,7 @@ def _is_left_out(key: str, reading: Reading) -> bool:
 def _read_role(given: Json, reading: Reading) -> Message:
     if given is None:
         raise RowError("missing role")
-    if given in _PLAIN_ROLES or given == "tool":
+    if given in PLAIN_ROLES or given == "tool":
         return {"role": given}
     render, spelled = reading.render, str(given).strip()
     role = _ROLES.get(spelled.lower())
