@@ -29,6 +29,7 @@ _USES_BEFORE_LEARNING = 4
 _MOST_FRAMES = 2048
 _MOST_MESSAGES = 256
 _CHECK_EVERY = 128
+_INVALID_UNICODE = re.compile(r"[\ud800-\udfff]")
 _AWKWARD = ['"q"', "'", "\\", "<b>&amp;", "{{ x }}", "%s", "\n", "\n\n\n", "\r\n", "\t", "  ", "MiXed", "é中😀", "1.10"]
 _PADDINGS = [(" ", " "), ("\n", "\n"), ("\t\u00a0", "\u3000\r")]
 
@@ -161,7 +162,7 @@ class Frames:
 def _frame_of(drawn: Drawn, words: list[str]) -> Frame | None:
     """None unless each word shows once and in order, and every span begins and ends outside them."""
     pieces = re.split(r"(Qz\d+x)", drawn.text.text)
-    if pieces[1::2] != words:
+    if pieces[1::2] != words or _INVALID_UNICODE.search(drawn.text.text):
         return None
     glue_starts = [0, *accumulate(map(len, pieces))][::2]
     spans = []

@@ -27,7 +27,7 @@ _BYTES_AT_A_TIME = 2**20
 
 @dataclass(frozen=True)
 class ColumnEncoder:
-    """For one ``ChatTemplate``."""
+    """One ``ChatTemplate``'s settings, for one batch."""
 
     frames: Frames
     engine: Engine
@@ -63,7 +63,7 @@ class ColumnEncoder:
     def _filled(self, column: pa.ChunkedArray, has_more: list[bool]) -> tuple[list[int], list[Frame], list[str]]:
         """The rows that a frame fits, their frames, and the pieces of all their texts."""
         numbers, frames, pieces = [], [], []
-        for number, chat in enumerate(plain_chats(column.combine_chunks())):
+        for number, chat in enumerate(chain.from_iterable(map(plain_chats, column.chunks))):
             if chat is None or has_more[number]:
                 continue
             roles, contents = chat

@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 
 import numpy as np
 import pyarrow as pa
@@ -239,12 +239,11 @@ class ChatTemplate(RenderedTemplate):
         # Where no line could be read, the template's columns may be missing without that being an error.
         unread = len(table) - table[c.READ_ERROR].null_count if c.READ_ERROR in table.column_names else 0
         if self.engine == "auto" and is_simple and names and unread < len(table):
-            return self._column_encoder.encoded_rows(table, self._select(names))
+            return self._column_encoder().encoded_rows(table, self._select(names))
         return super()._encoded_in_columns(table, names)
 
-    @cached_property
     def _column_encoder(self) -> ColumnEncoder:
-        @lru_cache(maxsize=2048)
+        @cache
         def trained_of(roles: tuple[str, ...]) -> frozenset[int]:
             return frozenset(self._trained_messages(Conversation([{"role": role} for role in roles])))
 

@@ -127,3 +127,26 @@ def test_strict_names_the_row_that_fails(smol, together):
     with pytest.raises(hp.DataError, match=r"row 200 .*Ask"):
         rows.encode(hp.ChatTemplate(smol, strict=True))
     assert sum(together) > 150
+
+
+def test_a_limit_that_is_changed_after_use_holds(smol):
+    rows, template = Dataset.from_list([chat("Ask " * 30, "Tell")] * 100), hp.ChatTemplate(smol)
+    assert set(rows.encode(template)["drop_reason"]) == {""}
+    template.max_length = 20
+    assert set(rows.encode(template)["drop_reason"]) == {"too_long"}
+
+
+def test_chunks_that_arrow_cannot_combine(smol):
+    def chunk(first):
+        names = pa.DictionaryArray.from_arrays(pa.array(range(100), pa.int8()), [str(first + n) for n in range(100)])
+        fields = {"role": ["user", "assistant"] * 50, "content": ["Say " * 30] * 100, "name": names}
+        return pa.ListArray.from_arrays(range(0, 101, 2), pa.table(fields).to_batches()[0].to_struct_array())
+
+    table = pa.table({"messages": pa.chunked_array([chunk(0), chunk(100)])})
+    assert hp.ChatTemplate(smol)(table)["drop_reason"].to_pylist() == [""] * 100
+
+
+def test_invalid_unicode_in_the_templates_own_text_fails_the_rows(smol):
+    options = {"chat_template": "{{ note }}" + CHATML, "chat_template_kwargs": {"note": "a\udc80"}}
+    fast, plain = both_ways(smol, [chat("Ask " * 30, "Tell")] * 100, **options)
+    assert fast == plain and fast[-1]["drop_reason"] == "invalid Unicode"

@@ -30,7 +30,7 @@ def plain_chats(column: pa.Array) -> list[PlainChat | None]:
     if isinstance(column.type, pa.JsonType):
         return list(map(_from_json, column.storage.to_pylist()))
     is_lists = pa.types.is_list(column.type) or pa.types.is_large_list(column.type)
-    if not is_lists or not pa.types.is_struct(column.type.value_type):
+    if not len(column) or not is_lists or not pa.types.is_struct(column.type.value_type):
         return [None] * len(column)
     offsets = column.offsets.to_numpy()
     messages, offsets = column.values[offsets[0] : offsets[-1]], offsets - offsets[0]
