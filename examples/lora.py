@@ -11,13 +11,14 @@ parser.add_argument("--chats", required=True)
 parser.add_argument("--pack_length", type=int, default=2048)
 arguments, options = parser.parse_args_into_dataclasses()
 
-packs = hp.load_rows(options.chats).encode(hp.ChatTemplate(options.model)).pack(options.pack_length)
+template = hp.ChatTemplate(options.model)
+packs = hp.load_rows(options.chats).encode(template).pack(options.pack_length)
 print(hp.report(packs))
 
 base = AutoModelForCausalLM.from_pretrained(options.model, dtype="float32")
 model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", r=16, target_modules="all-linear"))
 print(hp.verify(model, packs))
 
-trainer = hp.prepare(Trainer(model, arguments, hp.PackedCollator(model), packs))
+trainer = hp.prepare(Trainer(model, arguments, hp.PackedCollator(model), packs, processing_class=template.tokenizer))
 trainer.train()
 trainer.save_model()

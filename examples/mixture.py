@@ -1,7 +1,7 @@
 """Trains on a stream of 70% chats and 30% documents, counted in tokens. A resumed run goes on exactly."""
 
 from datasets import IterableDataset
-from transformers import AutoModelForCausalLM, HfArgumentParser, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, AutoTokenizer, HfArgumentParser, Trainer, TrainingArguments
 
 import hf_packing as hp
 
@@ -18,14 +18,14 @@ def encoded(files: str, template: hp.Template) -> IterableDataset:
 
 
 # The templates deal with long rows, since rows that `pack` dropped would move the shares.
-limit = options.pack_length
+tokenizer, limit = AutoTokenizer.from_pretrained(options.model), options.pack_length
 sources = {
-    "chats": encoded(options.chats, hp.ChatTemplate(options.model, max_length=limit, overflow="split_turns")),
-    "documents": encoded(options.documents, hp.TextTemplate(options.model, max_length=limit, overflow="split")),
+    "chats": encoded(options.chats, hp.ChatTemplate(tokenizer, max_length=limit, overflow="split_turns")),
+    "documents": encoded(options.documents, hp.TextTemplate(tokenizer, max_length=limit, overflow="split")),
 }
 packs = hp.mix(sources, {"chats": 70, "documents": 30}, seed=arguments.seed).pack(limit)
 
 model = AutoModelForCausalLM.from_pretrained(options.model, dtype="float32")
-trainer = hp.prepare(Trainer(model, arguments, hp.PackedCollator(model), packs))
+trainer = hp.prepare(Trainer(model, arguments, hp.PackedCollator(model), packs, processing_class=tokenizer))
 trainer.train(resume_from_checkpoint=arguments.resume_from_checkpoint)
 trainer.save_model()

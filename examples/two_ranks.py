@@ -12,9 +12,10 @@ arguments, options = parser.parse_args_into_dataclasses()
 
 # Every rank builds the same, whole stream. The prepared trainer divides it.
 rows = hp.shuffle(hp.load_rows(options.chats, streaming=True), seed=arguments.seed)
-packs = rows.encode(hp.ChatTemplate(options.model)).pack(options.pack_length)
+template = hp.ChatTemplate(options.model)
+packs = rows.encode(template).pack(options.pack_length)
 
 model = AutoModelForCausalLM.from_pretrained(options.model, dtype="float32")
-trainer = hp.prepare(Trainer(model, arguments, hp.PackedCollator(model), packs))
+trainer = hp.prepare(Trainer(model, arguments, hp.PackedCollator(model), packs, processing_class=template.tokenizer))
 trainer.train(resume_from_checkpoint=arguments.resume_from_checkpoint)
 trainer.save_model()

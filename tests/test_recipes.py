@@ -46,6 +46,7 @@ def run(monkeypatch):
         losses = {log["step"]: log["loss"] for log in names["trainer"].state.log_history if "loss" in log}
         assert len(losses) == names["arguments"].max_steps and all(loss > 0 for loss in losses.values())
         assert list(Path(names["arguments"].output_dir).glob("*.safetensors"))
+        assert Path(names["arguments"].output_dir, "tokenizer.json").exists()
         return names, losses
 
     return run

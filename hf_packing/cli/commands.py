@@ -17,7 +17,7 @@ from hf_packing.cli.encoding import Opened, encoded, encoded_split, main_split, 
 from hf_packing.cli.inputs import Input
 from hf_packing.cli.mixing import Mixing
 from hf_packing.cli.outputs import FORMATS, write_splits
-from hf_packing.cli.plot import save_plot
+from hf_packing.cli.plot import check_can_plot, save_plot
 from hf_packing.cli.preview import LEGEND, show_row
 from hf_packing.core import columns as c
 from hf_packing.core.errors import DataError, SetupError, check_choice, printable
@@ -153,6 +153,8 @@ def inspect(
     if not all(word.isdecimal() for word in words):
         raise SetupError(f"--max-length takes whole numbers, got {','.join(words)!r}")
     lengths = sorted({PlanOptions(int(word)).max_length for word in words})
+    if plot is not None:
+        check_can_plot()
     if plot is not None and plot.exists() and not overwrite:
         raise SetupError(f"{plot} exists: choose another name, or pass --overwrite")
     inputs = open_inputs(source, choice)

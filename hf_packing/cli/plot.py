@@ -9,12 +9,17 @@ from hf_packing.core.errors import missing_extra
 from hf_packing.core.ragged import Ints
 
 
-def save_plot(lengths: Ints, candidates: list[Candidate], path: Path) -> None:
+def check_can_plot() -> None:
     try:
-        from matplotlib.figure import Figure
-        from matplotlib.ticker import PercentFormatter, StrMethodFormatter
+        import matplotlib.figure  # noqa: F401
     except ImportError as error:
         raise missing_extra("--plot", "plot") from error
+
+
+def save_plot(lengths: Ints, candidates: list[Candidate], path: Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import PercentFormatter, StrMethodFormatter
+
     figure = Figure(figsize=(12, 4.5), layout="constrained")
     left, right = figure.subplots(1, 2)
     edges = np.unique(np.geomspace(lengths.min(), lengths.max() + 1, 50).round()) - 0.5

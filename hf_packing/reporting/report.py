@@ -109,7 +109,7 @@ class Report:
         if self.padded_fill and not self.computed_tokens:
             text += (
                 f" (random padded batches of {PADDED_BATCH_SIZE}: {self.padded_fill:.0%},"
-                f" which is {self.fill / self.padded_fill:.1f}x the tokens to compute)"
+                f" which is {1 / self.padded_fill:.1f}x the tokens to compute)"
             )
         return text
 

@@ -18,6 +18,7 @@ def test_the_figures(packed):
     assert (report.rows, report.examples, report.packs, report.lower_bound) == (6, 5, 3, 3)
     assert (report.tokens, report.trained_tokens, report.fill) == (22, 17, 22 / 24)
     assert report.padded_fill == pytest.approx(4.4 / 6, abs=0.01)
+    assert "which is 1.4x the tokens to compute" in str(report)  # a pack's empty room is not computed
     assert "3 of up to 8 tokens (optimal)" in str(report) and "1 too_long (row 2)" in str(report)
     assert json.loads(report.to_json())["dropped"] == {"too_long": 1}
 
