@@ -1,6 +1,6 @@
 """Encoding a batch of plain chats together: one buffer of text, one array of ids and one of labels.
 
-It takes only the rows that have nothing to report. Every other row is left to be read and encoded by itself.
+It takes only the rows that encode whole. Every other row is left to be read and encoded by itself.
 """
 
 from collections.abc import Callable
