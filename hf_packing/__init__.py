@@ -3,7 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
-from hf_packing.compat.moved import keep_old_paths as _keep_old_paths
+from hf_packing.compat import patches as _patches
 from hf_packing.core.errors import DataError, DataLossWarning, IsolationError, PackingError, RowError, SetupError
 from hf_packing.core.errors import missing_extra as _missing_extra
 from hf_packing.core.version import __version__
@@ -17,15 +17,14 @@ from hf_packing.planning.aspect import AspectRatio
 from hf_packing.planning.plan import Plan, plan_packs
 from hf_packing.reporting.collect import report
 from hf_packing.reporting.report import Report
+from hf_packing.samplers import BucketSampler, PackSampler
 from hf_packing.templates.base import Template
 from hf_packing.templates.chat.template import ChatTemplate
 from hf_packing.templates.documents import CompletionTemplate, TextTemplate
 from hf_packing.templates.preference import PreferenceTemplate
 from hf_packing.templates.seq2seq import Seq2SeqTemplate
-from hf_packing.training.samplers import BucketSampler, PackSampler
 from hf_packing.transforms.bucket import bucket
 from hf_packing.transforms.encode import encode
-from hf_packing.transforms.methods import add_methods as _add_methods
 from hf_packing.transforms.mix import mix
 from hf_packing.transforms.pack import pack
 from hf_packing.transforms.resize import resize_batch
@@ -33,11 +32,10 @@ from hf_packing.transforms.shuffle import shuffle
 from hf_packing.transforms.unpack import unpack
 
 if TYPE_CHECKING:
+    from hf_packing.training.batches.logprobs import example_logprobs as example_logprobs
     from hf_packing.training.collators.packed import PackedCollator as PackedCollator
     from hf_packing.training.collators.padding import PaddingCollator as PaddingCollator
-    from hf_packing.training.even_steps import even_steps as even_steps
-    from hf_packing.training.logprobs import example_logprobs as example_logprobs
-    from hf_packing.training.prepare import enable_packed_pairs as enable_packed_pairs
+    from hf_packing.training.feeds.ranks import even_steps as even_steps
     from hf_packing.training.prepare import prepare as prepare
     from hf_packing.training.prepare import unprepare as unprepare
     from hf_packing.training.verify import verify as verify
@@ -46,11 +44,10 @@ if TYPE_CHECKING:
 _NEED_TORCH = {
     "PackedCollator": "collators.packed",
     "PaddingCollator": "collators.padding",
-    "enable_packed_pairs": "prepare",
-    "example_logprobs": "logprobs",
+    "example_logprobs": "batches.logprobs",
     "prepare": "prepare",
     "unprepare": "prepare",
-    "even_steps": "even_steps",
+    "even_steps": "feeds.ranks",
     "verify": "verify",
 }
 
@@ -102,5 +99,5 @@ def __getattr__(name: str) -> Any:
         raise _missing_extra(name, "torch") from error
 
 
-_add_methods()
-_keep_old_paths()
+_patches.apply(_patches.When.IMPORT)
+_patches.apply(_patches.When.THEIR_IMPORT)

@@ -22,12 +22,12 @@ from model_settings import VARIANTS, config_for
 from transformers.models.auto import modeling_auto
 
 import hf_packing as hp
-from hf_packing.training.isolation import table
 from hf_packing.training.isolation.behaviour import Behaviour, Method
-from hf_packing.training.isolation.gradients import as_in_training
-from hf_packing.training.isolation.install import install
-from hf_packing.training.isolation.miniature import miniature
-from hf_packing.training.isolation.probe import probe
+from hf_packing.training.isolation.patching.install import Installation
+from hf_packing.training.isolation.probing import table
+from hf_packing.training.isolation.probing.miniature import miniature
+from hf_packing.training.isolation.probing.probe import probe
+from hf_packing.training.isolation.probing.running import as_in_training
 
 ROOT = Path(__file__).parent.parent
 TOLERANCE = 1e-4
@@ -91,7 +91,7 @@ def run(case: Case) -> Result:
         behaviour = _weakest([probe(model) for model in models])
         entry, errors = table.entry_for(default, behaviour), []
         for model, (loss, gradients) in zip(models, expected, strict=True):
-            install(model, behaviour)
+            Installation(model, behaviour)
             found_loss, found_gradients = _packed(model, examples)
             errors += [abs(found_loss / loss - 1), float((found_gradients - gradients).norm() / gradients.norm())]
     except hp.IsolationError as error:
@@ -111,7 +111,7 @@ def _with_eager(config: transformers.PreTrainedConfig) -> transformers.PreTraine
 
 def _weakest(behaviours: list[Behaviour]) -> Behaviour:
     slowest = max(behaviours, key=lambda behaviour: list(Method).index(behaviour.method))
-    facts = ("unprepared", "shares_prefixes", "counts_left_padding", "skips_untrained")
+    facts = ("finds_examples", "shares_prefixes", "counts_left_padding", "skips_untrained")
     unsure = [name for name in facts if len({getattr(behaviour, name) for behaviour in behaviours}) > 1]
     return replace(slowest, **{name: getattr(Behaviour, name) for name in unsure})
 

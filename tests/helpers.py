@@ -5,6 +5,8 @@ import socket
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -137,16 +139,29 @@ def assert_resumes(make, epoch=0, every=1, plain=lambda row: row):
     return rows
 
 
-def on_two_ranks(program, dies_of=None):
-    """Runs it in two processes of one gloo group. It is given `rank`, and leaves what it found in `results`."""
+@contextmanager
+def without_patches():
+    """Trainers run as they would in a process that has not imported this library. Prepared models still work."""
+    from hf_packing.compat import patches
+
+    patches.undo()
+    patches.apply(patches.When.IMPORT), patches.apply(patches.When.PREPARE)
+    try:
+        yield
+    finally:
+        patches.apply(patches.When.THEIR_IMPORT)
+
+
+def on_ranks(program, ranks=2, dies_of=None):
+    """Runs it in so many processes of one gloo group. It is given `rank`, and leaves what it found in `results`."""
     before = """
     import json, os, socket, sys, torch, hf_packing as hp
 
     os.environ["GLOO_SOCKET_IFNAME"] = socket.if_nameindex()[0][1]  # loopback
-    rank, port = map(int, sys.argv[1:])
-    os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    torch.distributed.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+    rank, ranks, port = map(int, sys.argv[1:])
+    os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
+    os.environ |= {"LOCAL_WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    torch.distributed.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=ranks)
     """
     after = """
     print(json.dumps(results), flush=True)
@@ -156,9 +171,10 @@ def on_two_ranks(program, dies_of=None):
     """
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    processes = [start_python(before + program + after, rank, port) for rank in range(2)]
+    processes = [start_python(before + program + after, rank, ranks, port) for rank in range(ranks)]
     if dies_of is not None:
         errors = [process.communicate(timeout=240)[1] for process in processes]
         assert -dies_of in [process.returncode for process in processes], errors
         return None
-    return [json.loads(finish(process).splitlines()[-1]) for process in processes]
+    with ThreadPoolExecutor(ranks) as readers:  # a rank whose pipe is full would hold up the others
+        return [json.loads(output.splitlines()[-1]) for output in readers.map(finish, processes)]

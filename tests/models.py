@@ -39,6 +39,7 @@ CONFIGS = {
     "bloom": {"vocab_size": 100, "hidden_size": 32, "n_layer": 1, "n_head": 2},
     "deberta-v2": {**SIZES, "relative_attention": True, "position_buckets": 8},
     "gpt_oss": {**LLAMA, "head_dim": 16, "sliding_window": 4, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "mixtral": {**LLAMA, "num_local_experts": 4, "num_experts_per_tok": 2},
     "gemma2": {**LLAMA, "head_dim": 16, "sliding_window": 4, "attn_logit_softcapping": 1.0},
     "lfm2": {**LLAMA, "layer_types": ["conv", "full_attention"]},
     "mamba2": {"vocab_size": 100, "hidden_size": 32, "num_hidden_layers": 2, **MAMBA},

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import SMOL, loses_data, on_two_ranks
+from helpers import SMOL, loses_data, on_ranks
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
 ROOT = Path(__file__).parents[1]
@@ -93,5 +93,5 @@ def test_two_ranks(tiny, tmp_path):
     trainer = runpy.run_path(sys.argv[0])["trainer"]
     results = [trainer.args.world_size, trainer.state.global_step, trainer.model.lm_head.weight.sum().item()]
     """
-    first, second = on_two_ranks(program)
+    first, second = on_ranks(program)
     assert first == second and first[:2] == [2, 2]

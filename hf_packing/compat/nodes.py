@@ -124,6 +124,11 @@ def runs_functions(node: Node) -> bool:
     return is_mapped or any(runner.traits.runs_function for runner in runners_under(node))
 
 
+def has_our_steps(node: Node) -> bool:
+    """Whether the rows pass through a stage of this library, or through a ``map`` of a template."""
+    return any(isinstance(each, Stage) or hasattr(getattr(each, "function", None), "encode_row") for each in walk(node))
+
+
 def can_be_divided(node: Node) -> bool:
     """Whether its shards together hold the same examples as the whole. ``datasets`` divides a ``skip`` among them."""
     return not any(

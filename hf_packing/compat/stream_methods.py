@@ -1,8 +1,8 @@
-"""Four methods of ``IterableDataset``, wrapped. A stream that has no stage of this library behaves as before."""
+"""Around four methods of ``IterableDataset``. A stream that has no stage of this library behaves as before."""
 
 import warnings
+from collections.abc import Callable
 from copy import copy, deepcopy
-from functools import cache, wraps
 from typing import Any
 
 from datasets import IterableDataset
@@ -13,6 +13,8 @@ from hf_packing.compat.repeat import FreshRepeat
 from hf_packing.compat.stage import Node, Stage, State
 from hf_packing.core.errors import SetupError
 
+Method = Callable[..., Any]
+
 _RANK = "rank"
 _LOSES_ITS_BUFFER = (
     "the .shuffle() at the end of this stream holds rows that no state keeps, so a resume would lose them: "
@@ -20,59 +22,48 @@ _LOSES_ITS_BUFFER = (
 )
 
 
-@cache
-def mend_stream_methods() -> None:
-    state_of, load, repeat = IterableDataset.state_dict, IterableDataset.load_state_dict, IterableDataset.repeat
-    prepare = IterableDataset._prepare_ex_iterable_for_iteration
+def state_dict(state_of: Method, stream: IterableDataset) -> State:
+    state: State = state_of(stream)
+    if runners_under(stream._ex_iterable):
+        state.setdefault(_RANK, list(rank_of(stream)))
+        if forgets_rows(stream._ex_iterable):
+            warnings.warn(_LOSES_ITS_BUFFER, stacklevel=3)
+    return state
 
-    @wraps(state_of)
-    def state_dict(self: IterableDataset) -> State:
-        state: State = state_of(self)
-        if runners_under(self._ex_iterable):
-            state.setdefault(_RANK, list(rank_of(self)))
-            if forgets_rows(self._ex_iterable):
-                warnings.warn(_LOSES_ITS_BUFFER, stacklevel=2)
-        return state
 
-    @wraps(load)
-    def load_state_dict(self: IterableDataset, state_dict: State) -> None:
-        load(self, state_dict)
-        if state_dict and runners_under(self._ex_iterable):
-            # `datasets` ignores a state from another epoch in silence.
-            if not self.epoch:
-                self.set_epoch(state_dict["epoch"])
-            # `StatefulDataLoader` asks its workers before they start, and must not be given the stream's beginning.
-            if self.epoch == state_dict["epoch"]:
-                self._state_dict = deepcopy(state_dict)
+def load_state_dict(load: Method, stream: IterableDataset, state_dict: State) -> None:
+    load(stream, state_dict)
+    if state_dict and runners_under(stream._ex_iterable):
+        # `datasets` ignores a state from another epoch in silence.
+        if not stream.epoch:
+            stream.set_epoch(state_dict["epoch"])
+        # `StatefulDataLoader` asks its workers before they start, and must not be given the stream's beginning.
+        if stream.epoch == state_dict["epoch"]:
+            stream._state_dict = deepcopy(state_dict)
 
-    @wraps(prepare)
-    def _prepare_ex_iterable_for_iteration(self: IterableDataset, *arguments: Any, **keywords: Any) -> Node:
-        saved = self._starting_state_dict
-        is_resumed = saved and saved["epoch"] == self.epoch and runners_under(self._ex_iterable)
-        if saved and saved["epoch"] > self.epoch and runners_under(self._ex_iterable):
-            raise SetupError(f"this state was saved in epoch {saved['epoch']}, but the stream is set to {self.epoch}")
-        if is_resumed:
-            _check_resumable(self, saved)
-        try:
-            node = prepare(self, *arguments, **keywords)
-        except (KeyError, IndexError) as error:
-            if not is_resumed:
-                raise
-            raise SetupError(
-                "this state was saved from a stream with other steps, or with another number of ranks"
-            ) from error
-        return node if arguments or keywords else _past_the_formatter(node)
 
-    @wraps(repeat)
-    def repeat_afresh(self: IterableDataset, num_times: int | None) -> IterableDataset:
-        if any(runner.traits.is_seeded for runner in runners_under(self._ex_iterable)):
-            return stream_like(self, FreshRepeat(self._ex_iterable, num_times))
-        return repeat(self, num_times)
+def start_iteration(prepare: Method, stream: IterableDataset, *arguments: Any, **keywords: Any) -> Node:
+    saved = stream._starting_state_dict
+    is_resumed = saved and saved["epoch"] == stream.epoch and runners_under(stream._ex_iterable)
+    if saved and saved["epoch"] > stream.epoch and runners_under(stream._ex_iterable):
+        raise SetupError(f"this state was saved in epoch {saved['epoch']}, but the stream is set to {stream.epoch}")
+    if is_resumed:
+        _check_resumable(stream, saved)
+    try:
+        node = prepare(stream, *arguments, **keywords)
+    except (KeyError, IndexError) as error:
+        if not is_resumed:
+            raise
+        raise SetupError(
+            "this state was saved from a stream with other steps, or with another number of ranks"
+        ) from error
+    return node if arguments or keywords else _past_the_formatter(node)
 
-    IterableDataset.state_dict = state_dict
-    IterableDataset.load_state_dict = load_state_dict
-    IterableDataset._prepare_ex_iterable_for_iteration = _prepare_ex_iterable_for_iteration
-    IterableDataset.repeat = repeat_afresh
+
+def repeat_afresh(repeat: Method, stream: IterableDataset, num_times: int | None) -> IterableDataset:
+    if any(runner.traits.is_seeded for runner in runners_under(stream._ex_iterable)):
+        return stream_like(stream, FreshRepeat(stream._ex_iterable, num_times))
+    return repeat(stream, num_times)
 
 
 def _past_the_formatter(node: Node) -> Node:

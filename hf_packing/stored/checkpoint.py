@@ -13,6 +13,8 @@ CHECKPOINT_FIELDS = ("position", "books", "ready", "carry")
 _PROGRESS_FIELDS = ("windows", "ended", "numbers", "waits")
 #: For each stretch of an epoch that ran on one number of ranks: that number, and the steps taken.
 Parts = list[tuple[int, int]]
+#: In a reader's place whose state was left out.
+REPLAYS = "replays"
 _SAMPLER_FIELDS = ("format_version", "planner_version", "options", "epoch", "yielded")
 
 
@@ -105,6 +107,17 @@ def feed_state_name(process: int) -> str:
 
 def feed_state(settings: Stored, position: Stored | None, counts: Counter[str]) -> Stored:
     return {"format_version": FORMAT_VERSION, "settings": settings, "position": position, "counts": counts}
+
+
+def without_tokens(state: Stored) -> Stored:
+    """A feed's state in which each reader has only its count of rows, so that a resume reads up to there again."""
+    if state["position"] is None:
+        return state
+    places = [
+        place and {"state": None, "skip": place["row"], "row": place["row"], "origin": place["origin"], REPLAYS: True}
+        for place in state["position"]["places"]
+    ]
+    return {**state, "position": {**state["position"], "places": places}}
 
 
 def read_feed_state(state: Stored, settings: Stored) -> tuple[str, Stored | None, Counter[str]]:

@@ -49,7 +49,7 @@ class Template:
     _overflow_policies: ClassVar[Sequence[str]] = c.OVERFLOW_POLICIES
     _label_sequence: ClassVar[TokenSequence] = INPUT
 
-    # Defaults for subclasses whose __init__ does not call this one, and for older pickles.
+    # Defaults for subclasses whose __init__ does not call this one.
     tokenizer: Tokenizer = None
     max_length: int | None = None
     overflow = "drop"

@@ -1,1 +1,8 @@
-"""Collators, samplers and checks for training. The only folder that imports torch."""
+"""Training on packs and buckets. Each folder imports only from those before it.
+
+batches/    what a batch says about itself: where its examples are, and what each weighs
+isolation/  what a prepared model does to keep examples apart
+collators/  rows to batches
+feeds/      batches for each rank, with every example once
+trainers/   what a prepared trainer does
+"""

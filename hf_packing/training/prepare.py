@@ -1,34 +1,31 @@
-"""``prepare``: teach a model, in place, to keep the examples of a pack apart and to compute only what they need."""
+"""``prepare``: teach a model or a trainer, in place, to keep examples apart and to compute only what they need."""
 
-from contextlib import nullcontext
-from dataclasses import replace
+import warnings
 from typing import TypeVar
 
 import torch
 from transformers import PreTrainedModel, Trainer
 
-from hf_packing.compat.trainer import introduce_collators, undo_overrides
 from hf_packing.core.errors import SetupError
-from hf_packing.training.isolation.architecture import checked_behaviour, refuse_virtual_tokens
-from hf_packing.training.isolation.install import Installation, install, installation_of, uninstall
-from hf_packing.training.isolation.parts import unwrap
-from hf_packing.training.trainers import adapt, trl
+from hf_packing.training.isolation.behaviour import Sharing
+from hf_packing.training.isolation.model_parts import unwrap
+from hf_packing.training.isolation.patching.install import Installation, uninstall
+from hf_packing.training.isolation.prepare import prepare_model
 
 _Target = TypeVar("_Target", bound="torch.nn.Module | Trainer")
+_SHARING: dict[bool | None, Sharing] = {True: Sharing.ALWAYS, False: Sharing.NEVER}
 
 
 def prepare(target: _Target, *, share_prefixes: bool | None = None) -> _Target:
     """Have a model, or a trainer's models, compute only what each example needs. Returns ``target``, changed in place.
 
-    Each example of a pack runs as it would alone, and a prefix that several share is computed once. A batch counts as
-    packs if its ``position_ids`` restart. A trainer's models also skip padding, and the output layer skips positions
-    that are not trained. ``generate`` and ``save_pretrained`` work as before.
+    Each example of a pack runs as it would alone, and a prefix that several share is computed once. A trainer's models
+    also skip padding, and the output layer skips positions that are not trained. The trainer checks that on its first
+    batch. ``generate`` and ``save_pretrained`` work as before.
 
-    ``Trainer`` and ``SFTTrainer`` also get loaders that use each example once on any number of ranks, pack each epoch
-    afresh, resume a stream exactly, and give one result for each example in evaluation.
-
-    It is safe to repeat, and ``PackedCollator(model)`` calls it. Raises ``IsolationError`` for a model whose examples
-    cannot be kept apart.
+    A trainer that is given packs, buckets, weights, images or a stream of this library is prepared without this call,
+    as is the model of a ``PackedCollator``. It is safe to repeat. Raises ``IsolationError`` for a model whose examples
+    cannot be kept apart, unless it is that of a trainer on padded rows.
 
     Args:
         share_prefixes: True shares even where that saves little, or where the copies would get different dropout.
@@ -36,69 +33,29 @@ def prepare(target: _Target, *, share_prefixes: bool | None = None) -> _Target:
     """
     if share_prefixes not in (None, True, False):
         raise SetupError(f"share_prefixes must be True, False or None, got {share_prefixes!r}")
-    introduce_collators()
-    if isinstance(target, Trainer):
-        _prepare_trainer(target, share_prefixes)
-    else:
-        prepare_model(target, share_prefixes).options.shares_padded = True
+    for installation in _prepare_trainer(target) if isinstance(target, Trainer) else [prepare_model(target)]:
+        if share_prefixes and not installation.behaviour.shares_prefixes:
+            raise SetupError("this model gives other outputs if its prefixes are shared")
+        installation.options.sharing = _SHARING.get(share_prefixes, installation.options.sharing.in_any_batch())
     return target
 
 
 def unprepare(target: _Target) -> _Target:
-    """Undo ``prepare``. Returns ``target``."""
-    if isinstance(target, Trainer):
-        undo_overrides(target)
-    for model in adapt.models_of(target) if isinstance(target, Trainer) else [target]:
-        uninstall(_transformers_model(model))
+    """Undo ``prepare``. Returns ``target``. Data of this library prepares a trainer again when it is next loaded."""
+    if hasattr(target, "hf_packing_adapter"):
+        target.hf_packing_adapter.remove()
+    uninstall(target.model if isinstance(target, Trainer) else target)
     return target
 
 
-def prepare_model(model: torch.nn.Module, share_prefixes: bool | None = None) -> Installation:
-    inner = _transformers_model(model)
-    refuse_virtual_tokens(model)
-    installation = installation_of(inner)
-    behaviour = installation.behaviour if installation else checked_behaviour(inner, inner)
-    if share_prefixes and not behaviour.shares_prefixes:
-        raise SetupError(f"this {inner.config.model_type} model gives other outputs if its prefixes are shared")
-    installation = installation or install(inner, behaviour)
-    if share_prefixes is not None:
-        installation.options.share_prefixes = bool(share_prefixes)
-    return installation
+def _prepare_trainer(trainer: Trainer) -> list[Installation]:
+    from hf_packing.training.trainers.adapter import TrainerAdapter  # it needs accelerate, which a model does not
 
-
-def _prepare_trainer(trainer: Trainer, share_prefixes: bool | None) -> None:
-    adapt.refuse_lost_weights(trainer)
-    release = trl.untested_release(trainer)
-    for model in adapt.models_of(trainer):
-        inner, installation = _transformers_model(model), prepare_model(model, share_prefixes)
-        # TRL puts a `forward` of its own on the model, and ours must come before that.
-        uninstall(inner)
-        try:
-            with trl.same_outputs_after(inner, release) if release else nullcontext():
-                options = replace(installation.options, skip_padding=True, sums_log_probs=trl.sums_log_probs(trainer))
-                install(inner, installation.behaviour, options)
-        except SetupError:
-            uninstall(inner)
-            install(inner, installation.behaviour, installation.options)
-            raise
-    undo_overrides(trainer)
-    adapt.ask_only_for_the_loss(trainer)
-    if trl.is_sft(trainer) or not trl.is_from_trl(trainer):  # TRL's other trainers have rows of their own kinds
-        from hf_packing.training.trainers.run import attach  # it needs accelerate, which a model alone does not
-
-        attach(trainer)
-
-
-def enable_packed_pairs(model: torch.nn.Module) -> torch.nn.Module:
-    """``prepare``, for an encoder-decoder model only."""
-    inner = unwrap(model)
-    if not isinstance(inner, PreTrainedModel) or not inner.config.is_encoder_decoder:
-        raise SetupError("packed pairs need the encoder-decoder model itself, not a config or another kind of model")
-    return prepare(model)
-
-
-def _transformers_model(model: torch.nn.Module) -> PreTrainedModel:
-    inner = unwrap(model)
-    if not isinstance(inner, PreTrainedModel):
-        raise SetupError(f"expected a transformers model, got {type(model).__name__}")
-    return inner
+    if not isinstance(unwrap(trainer.model), PreTrainedModel):
+        raise SetupError(f"expected a transformers model, got {type(trainer.model).__name__}")
+    adapter: TrainerAdapter = getattr(trainer, "hf_packing_adapter", None) or TrainerAdapter(trainer)
+    adapter.restore()
+    adapter.prepare_models(is_needed=False)
+    for refusal in filter(None, adapter.models.values()):
+        warnings.warn(f"a model of this trainer saves nothing, and runs as before: {refusal}", stacklevel=3)
+    return adapter.installations

@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 import torch
 from datasets import Dataset
-from helpers import on_two_ranks
+from helpers import on_ranks
 from models import ONE_SGD_STEP, trained_once
 from PIL import Image
 from transformers import Trainer, TrainingArguments
 from vision import CHATS, FAMILIES, by_the_processor, chat_with, model_for, picture, processor_for
 
 import hf_packing as hp
-from hf_packing.training.collators import image_probe
+from hf_packing.training.isolation.probing import images as image_probe
 
 
 def encoded(family, chats=CHATS):
@@ -102,7 +102,7 @@ def test_images_are_not_lost_in_silence(tmp_path):
     model, packed = model_for("idefics3"), encoded("idefics3").pack(400)
     with pytest.raises(hp.SetupError, match="processor"):
         hp.PackedCollator(model)(list(packed))
-    with pytest.raises(hp.SetupError, match="would remove the rows' images"):
+    with pytest.raises(hp.SetupError, match="the model's processor"):
         Trainer(model, TrainingArguments(tmp_path, **ONE_SGD_STEP), train_dataset=packed).train()
     (row,) = encoded("idefics3", [chat_with((40, 10))])
     with pytest.raises(hp.DataError, match="have changed"):
@@ -168,4 +168,4 @@ SHARDED = """
 def test_a_rank_without_images_does_not_hang_a_sharded_run():
     halves = [[CHATS[0], CHATS[2]], [CHATS[1], CHATS[4]]]
     expected = [[unpacked_step(family, chats)[0] for family in ("idefics3", "qwen3_vl")] for chats in halves]
-    np.testing.assert_allclose(on_two_ranks(SHARDED), expected, rtol=1e-5)
+    np.testing.assert_allclose(on_ranks(SHARDED), expected, rtol=1e-5)

@@ -10,8 +10,7 @@ from datasets import Dataset
 from models import DECODERS, ENCODERS, PAIRED, examples, gradients, one_by_one, tiny, tiny_with_vision
 
 import hf_packing as hp
-from hf_packing.training.isolation.masks import additive_mask
-from hf_packing.training.isolation.running import rounds_float32
+from hf_packing.training.isolation.probing.running import rounds_float32
 
 TWO = Dataset.from_dict({"input_ids": [[41, 42], [51, 52, 53]], "labels": [[41, 42], [51, 52, 53]]})
 CASES = [
@@ -135,12 +134,19 @@ def test_a_head_with_one_output_for_each_row_is_refused():
             hp.PackedCollator(given)
 
 
-@pytest.mark.parametrize("name", ["mistral", "gemma3_text", "bert", "roberta", "modernbert"])
+@pytest.mark.parametrize("name", ["mistral", "gemma3_text", "bert", "roberta"])
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_a_config_gives_a_batch_for_a_model_that_is_not_prepared(name, attention):
     model = tiny(name, attention)
     assert hp.verify(model, examples().pack(40), collator=hp.PackedCollator(model.config)).difference < 1e-4
     assert "forward" not in vars(model)
+
+
+def test_a_config_needs_a_prepared_model_where_positions_are_not_enough():
+    model, packed = tiny("modernbert"), examples().pack(40)
+    with pytest.raises(hp.IsolationError, match=r"hp.prepare\(model\)"):
+        hp.verify(model, packed, collator=hp.PackedCollator(model.config))
+    assert hp.verify(hp.prepare(model), packed, collator=hp.PackedCollator(model.config)).difference < 1e-4
 
 
 def test_wrapped_models_and_pickling():
@@ -154,7 +160,7 @@ def test_a_model_for_pairs_stays_an_ordinary_model(tmp_path):
     before = model.generate(ids, max_new_tokens=4)
     with pytest.raises(hp.SetupError, match="the encoder-decoder model itself"):
         hp.PackedCollator(model.config)
-    hp.enable_packed_pairs(model).save_pretrained(tmp_path)
+    hp.prepare(model).save_pretrained(tmp_path)
     for same in (model, copy.deepcopy(model), type(model).from_pretrained(tmp_path)):
         assert torch.equal(same.generate(ids, max_new_tokens=4), before)
     with pytest.raises(hp.IsolationError, match="did not go through PackedCollator"):
@@ -166,7 +172,8 @@ def segments_of(batch):
 
 
 def one_mask(batch):
-    return additive_mask(segments_of(batch), segments_of(batch), torch.float32, causal=True)
+    visible = (segments_of(batch)[:, None, :, None] == segments_of(batch)[:, None, None, :]).tril()
+    return torch.where(visible, 0, torch.finfo(torch.float32).min)
 
 
 def without(batch, *names):
@@ -184,7 +191,7 @@ BROKEN = {
     "holds booleans": ("llama", lambda b: b | {"attention_mask": one_mask(b) == 0}),
     "overrides the model's sliding windows": ("gemma3_text", lambda b: b | {"attention_mask": one_mask(b)}),
     "must restart at 2": ("roberta", lambda b: b | {"position_ids": b["position_ids"] - 2}),
-    "needs a 4D mask": ("modernbert", lambda b: without(b, "attention_mask")),
+    "only after hp.prepare": ("modernbert", lambda b: b | {"input_ids": b["input_ids"].as_subclass(torch.Tensor)}),
     "first label is not -100": ("llama", lambda b: b | {"labels": b["input_ids"]}),
     "cut or changed": ("llama", lambda b: b | {"input_ids": b["input_ids"][:, :9]}),
 }
@@ -196,7 +203,7 @@ def test_verify_names_each_broken_set_up(cause, dtype):
     name, damage = BROKEN[cause]
     model, packed = tiny(name, "eager").to(dtype), examples().pack(24 if name == "gpt2" else 40)
     collate = hp.PackedCollator(model.config)
-    assert hp.verify(model, packed, collator=collate).examples >= 4
+    assert hp.verify(hp.prepare(copy.deepcopy(model)), packed, collator=collate).examples >= 4
     with pytest.raises(hp.IsolationError, match=cause):
         hp.verify(model, packed, collator=lambda rows: damage(collate(rows)))
 

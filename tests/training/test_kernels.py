@@ -9,7 +9,7 @@ from models import examples, one_by_one, packed_step, tiny
 from torch.nn.attention import varlen
 
 import hf_packing as hp
-from hf_packing.training.isolation import kernels
+from hf_packing.training.isolation.attention import kernels
 
 SIGNATURE = inspect.signature(varlen.varlen_attn)
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 import torch
-from helpers import on_two_ranks, word_tokenizer
+from helpers import on_ranks, word_tokenizer
 from models import ONE_SGD_STEP, examples, gradients, packed_step, tiny, trained_once
 from transformers import Trainer, TrainingArguments
 
@@ -106,7 +106,7 @@ TWO_RANKS = """
 
 
 def test_on_two_ranks():
-    for results in on_two_ranks(TWO_RANKS):
+    for results in on_ranks(TWO_RANKS):
         assert [ranks for ranks, _ in results] == [2, 2] and all(error < 1e-4 for _, error in results), results
 
 
@@ -121,16 +121,15 @@ def test_weights_are_never_lost_unnoticed(tmp_path):
     with pytest.raises(hp.SetupError, match="Label smoothing"):
         Trainer(model, smoothing, collator, packed).train()
 
-    def sft(collator):
-        arguments = SFTConfig(tmp_path, **ONE_SGD_STEP, max_length=None)
-        return SFTTrainer(model, arguments, collator, packed, processing_class=word_tokenizer("ab"))
+    arguments = SFTConfig(tmp_path, **ONE_SGD_STEP, loss_type="dft")
+    with pytest.raises(hp.SetupError, match="TRL's other losses"):
+        SFTTrainer(model, arguments, train_dataset=packed, processing_class=word_tokenizer("ab")).train()
 
-    with pytest.raises(hp.SetupError, match=r"hp.prepare\(trainer\)"):
-        sft(collator).train()
-    with pytest.warns(hp.DataLossWarning, match="removes the dataset's loss_weights"):
-        sft(None).get_train_dataloader()
+    def drops_them(rows):
+        return collator([{name: row[name] for name in row if name != "loss_weights"} for row in rows])
+
     with pytest.raises(hp.SetupError, match="would lose the dataset's loss_weights"):
-        hp.prepare(sft(None))
+        Trainer(model, TrainingArguments(tmp_path, **ONE_SGD_STEP), drops_them, packed).train()
 
 
 def test_small_weights_survive_half_precision():

@@ -7,7 +7,7 @@ import io
 import pytest
 import torch
 import transformers
-from helpers import on_two_ranks
+from helpers import on_ranks
 from models import PAIRED, examples, gradients, one_by_one, packed_step, tiny
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -117,7 +117,7 @@ def test_compiled(name, fullgraph):
     torch.compiler.reset()
     model, rows, expected = case(name)
     batch = batch_of(model, rows)
-    assert_step(torch.compile(model, backend="eager", fullgraph=fullgraph), batch, expected)
+    assert_step(torch.compile(model, backend="aot_eager", fullgraph=fullgraph), batch, expected)
 
 
 def test_layers_compiled_by_themselves():
@@ -155,7 +155,7 @@ def test_packs_are_noticed_with_the_cache_on_and_with_a_padding_mask(name):
 def test_a_program_may_embed_the_ids_by_itself():
     model, rows, expected = case("modernbert")
     batch = batch_of(model, rows)
-    batch["inputs_embeds"] = model.get_input_embeddings()(batch.pop("input_ids"))
+    batch["inputs_embeds"] = model.get_input_embeddings()(batch.pop("input_ids").as_subclass(torch.Tensor))
     assert_step(model, batch, expected)
 
 
@@ -248,5 +248,5 @@ SHARDED = """
 
 
 def test_ddp_and_fsdp_on_ranks_with_different_numbers_of_examples():
-    for errors in on_two_ranks(SHARDED):
+    for errors in on_ranks(SHARDED):
         assert len(errors) == 8 and all(error < 1e-4 for error in errors.values()), errors

@@ -11,8 +11,8 @@ import transformers
 from models import CONFIGS, examples, one_by_one, packed_step, tiny
 
 import hf_packing as hp
-from hf_packing.training.isolation import table
-from hf_packing.training.isolation.install import installation_of
+from hf_packing.training.isolation.patching.install import installation_of
+from hf_packing.training.isolation.probing import table
 
 HEADER, *ENTRIES = map(json.loads, Path(table.__file__).with_name("models.jsonl").read_text().splitlines())
 SPREAD = ["llama", "gemma3", "gpt_oss", "deepseek_v3", "llama4_text", "falcon", "mpt", "qwen3_5", "qwen3_next"]

@@ -1,6 +1,7 @@
 """A prepared trainer on a Dataset, a stream and a mixture: every example once, an exact resume, and its logs."""
 
 import itertools
+import shutil
 import signal
 from collections import Counter
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from datasets import Dataset
-from helpers import on_two_ranks
+from helpers import on_ranks, without_patches
 from models import examples, tiny
 from runs import ARGUMENTS, DATA, ROWS, losses_of, trained_examples, trainer_for
 from transformers import Trainer, TrainingArguments
@@ -63,9 +64,7 @@ RUN = """
 
 @pytest.fixture(scope="module")
 def unbroken_runs(tmp_path_factory):
-    return on_two_ranks(
-        RUN.format(folder=str(tmp_path_factory.mktemp("runs")), names=list(DATA), kill=False, resume=None)
-    )
+    return on_ranks(RUN.format(folder=str(tmp_path_factory.mktemp("runs")), names=list(DATA), kill=False, resume=None))
 
 
 @pytest.mark.parametrize("name", DATA)
@@ -84,8 +83,8 @@ def test_two_ranks_train_each_example_once_before_any_twice(unbroken_runs, name)
 @pytest.mark.parametrize("name", ["dataset", "stream", "mixture"])
 def test_two_ranks_with_workers_are_killed_and_resumed(tmp_path, unbroken_runs, name):
     program = {"folder": str(tmp_path), "names": [name]}
-    on_two_ranks(RUN.format(**program, kill=True, resume=None), dies_of=signal.SIGKILL)
-    resumed = on_two_ranks(RUN.format(**program, kill=False, resume=True))
+    on_ranks(RUN.format(**program, kill=True, resume=None), dies_of=signal.SIGKILL)
+    resumed = on_ranks(RUN.format(**program, kill=False, resume=True))
     for again, unbroken in zip(resumed, unbroken_runs, strict=True):
         assert again[name]["losses"] == unbroken[name]["losses"]
         assert again[name]["steps"] == unbroken[name]["steps"][-len(again[name]["steps"]) :]
@@ -120,11 +119,44 @@ def test_a_checkpoint_of_another_stream_or_without_a_state_is_refused(tmp_path):
         trainer_for("stream", tmp_path).train(True)
 
 
-def test_a_later_epoch_of_an_unprepared_run_is_not_resumed_on_other_packs(tmp_path):
-    hp.unprepare(trainer_for("dataset", tmp_path, max_steps=9, save_steps=3)).train()
-    trainer_for("dataset", tmp_path / "again", max_steps=4).train(str(tmp_path / "checkpoint-3"))
-    with pytest.raises(hp.SetupError, match="holds no state of the data"):
-        trainer_for("dataset", tmp_path).train(True)
+def test_a_later_epoch_that_began_on_the_stored_packs_ends_on_them(tmp_path):
+    with without_patches():
+        unbroken = hp.unprepare(trainer_for("dataset", tmp_path, max_steps=15, save_steps=3))
+        hp.prepare(unbroken.model), unbroken.train()
+    resumed = trainer_for("dataset", tmp_path / "again", max_steps=15, save_steps=3)
+    resumed.train(str(tmp_path / "checkpoint-9"))
+    again = trainer_for("dataset", tmp_path / "third", max_steps=15)
+    again.train(str(tmp_path / "again/checkpoint-12"))
+    assert losses_of(again) == losses_of(resumed) == pytest.approx(losses_of(unbroken), abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["dataset", "stream"])
+def test_a_checkpoint_without_a_state_names_the_cause(tmp_path, name):
+    trainer_for(name, tmp_path / "model", max_steps=9, save_steps=9, save_only_model=True).train()
+    with pytest.raises(hp.SetupError, match="saved with save_only_model=True"):
+        trainer_for(name, tmp_path / "model").train(True)
+    trainer_for(name, tmp_path, max_steps=9, save_steps=9).train()
+    (tmp_path / "checkpoint-9/hf_packing_data_0.json").unlink()
+    with pytest.raises(hp.SetupError, match="the file was removed"):
+        trainer_for(name, tmp_path).train(True)
+
+
+@pytest.mark.parametrize("name", ["stream", "repeated", "mixture"])
+def test_no_tokens_leave_with_a_checkpoint_that_is_uploaded(tmp_path, name):
+    def holds_tokens(folder):
+        return any("/////" in path.read_text() for path in folder.rglob("hf_packing_data_*"))  # Arrow, in base64
+
+    options = {"hub_strategy": "checkpoint", "save_total_limit": 2, "dataloader_num_workers": 2}
+    unbroken = trainer_for(name, tmp_path / "run", **options)
+    unbroken.train()
+    (beside,) = (tmp_path / "run").glob("_*")  # which Trainer does not upload
+    assert holds_tokens(beside) and not holds_tokens(tmp_path / "run/checkpoint-12")
+    assert len(list(beside.iterdir())) <= 3
+    downloaded = shutil.copytree(tmp_path / "run/checkpoint-12", tmp_path / "elsewhere/last-checkpoint")
+    for checkpoint in (tmp_path / "run/checkpoint-12", downloaded):
+        resumed = trainer_for(name, tmp_path / "again", **options)
+        resumed.train(str(checkpoint))
+        assert losses_of(resumed) == losses_of(unbroken)
 
 
 def test_a_sampler_of_the_users_decides_the_epoch(tmp_path):
@@ -174,10 +206,11 @@ def test_packs_that_keep_an_order_stay_as_they_are(tmp_path):
 
 def test_the_first_epoch_is_in_the_trainers_own_order(tmp_path):
     plain, prepared = (trainer_for("dataset", tmp_path, max_steps=4) for _ in range(2))
-    hp.unprepare(hp.prepare(plain))
-    hp.prepare(plain.model)
+    hp.prepare(hp.unprepare(plain).model)
     with trained_examples(plain) as expected, trained_examples(prepared) as steps:
-        plain.train(), prepared.train()
+        prepared.train()
+        with without_patches():
+            plain.train()
     assert steps == expected and "fill" not in plain.state.log_history[0]
 
 
@@ -197,11 +230,11 @@ EVALUATE = """
 """
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_evaluation_gives_one_result_for_each_example(tmp_path, ranks):
     from runs import evaluations
 
-    for results in [evaluations(tmp_path)] if ranks == 1 else on_two_ranks(EVALUATE.format(folder=str(tmp_path))):
+    for results in [evaluations(tmp_path)] if ranks == 1 else on_ranks(EVALUATE.format(folder=str(tmp_path)), ranks):
         assert len(results) == 10
         for name, result in results.items():
             assert result["error"] < 1e-4 and result["count"] == result["samples"] == 37, name
@@ -242,7 +275,7 @@ OTHER_DATA = """
 
 
 def test_ranks_with_different_data_are_refused(tmp_path):
-    for errors in on_two_ranks(OTHER_DATA.format(folder=str(tmp_path))):
+    for errors in on_ranks(OTHER_DATA.format(folder=str(tmp_path))):
         assert ["given different data" in error for error in errors] == [True, True]
 
 
@@ -259,4 +292,4 @@ IDLE = """
 
 
 def test_an_idle_rank_leaves_the_gradients_as_they_are(tmp_path):
-    assert np.max(on_two_ranks(IDLE.format(folder=str(tmp_path)))) < 1e-4
+    assert np.max(on_ranks(IDLE.format(folder=str(tmp_path)))) < 1e-4

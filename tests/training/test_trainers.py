@@ -2,12 +2,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import on_two_ranks, word_tokenizer
+from helpers import on_ranks, word_tokenizer
 from models import DECODERS, examples, one_by_one, tiny
 from transformers import Trainer, TrainingArguments
 
 import hf_packing as hp
-from hf_packing.training.even_steps import device_of
+from hf_packing.training.feeds.ranks import device_of
 
 ONE_STEP = {"max_steps": 1, "logging_steps": 1, "report_to": "none", "save_strategy": "no", "use_cpu": True}
 
@@ -134,7 +134,7 @@ RANK = """
 
 
 def test_uneven_ranks_stay_in_step():
-    for first, second in zip(*on_two_ranks(RANK), strict=True):
+    for first, second in zip(*on_ranks(RANK), strict=True):
         assert first["packs"] != second["packs"]
         assert len(first["losses"]) == len(second["losses"]) == max(first["packs"], second["packs"])
         assert sorted(first["examples"] + second["examples"]) == sorted(examples(12)["input_ids"])

@@ -3,6 +3,8 @@
 import random
 import re
 import string
+from contextlib import contextmanager, nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +16,11 @@ from peft import LoraConfig
 from transformers import Trainer, TrainingArguments
 
 import hf_packing as hp
-from hf_packing.training.isolation import losses
+from hf_packing.training.isolation.patching import losses
+from hf_packing.training.trainers.adapter import TrainerAdapter
+
+# A trainer that falls back has saved nothing.
+pytestmark = pytest.mark.filterwarnings("error:hf_packing has switched")
 
 DPO_LOSSES = ["sigmoid", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "aot", "sft"]
 DPO_LOSSES += ["aot_unpaired", "apo_zero", "apo_down", "discopop", "sigmoid_norm", "udpo"]
@@ -39,6 +45,22 @@ def reference(name):
     return model
 
 
+@contextmanager
+def counting_the_check(tokens):
+    """Moves the tokens of the trainer's check of itself from these lists to one of their own."""
+    check, moved = TrainerAdapter._check, []
+
+    def counted(*arguments):
+        before = list(map(len, tokens))
+        check(*arguments)
+        for counts, known in zip(tokens, before, strict=True):
+            moved.extend(counts[known:])
+            del counts[known:]
+
+    with mock.patch.object(TrainerAdapter, "_check", counted):
+        yield moved
+
+
 def compare(make, most=0.8):
     """The same step and the same logs, with at most this share of the tokens in each model."""
     runs = []
@@ -49,9 +71,11 @@ def compare(make, most=0.8):
         tokens = [[] for _ in models]
         for model, counts in zip(models, tokens, strict=True):
             model.get_input_embeddings().register_forward_hook(lambda _, ids, out, to=counts: to.append(ids[0].numel()))
-        step = trained_once(trainer)
+        with counting_the_check(tokens) as of_check:
+            step = trained_once(trainer)
         logs = {name: value for name, value in trainer.state.log_history[0].items() if "time" not in name}
         runs.append((step, logs, list(map(sum, tokens))))
+    assert 0 < sum(of_check) <= sum(runs[0][2])
     (expected, expected_logs, everything), (found, logs, tokens) = runs
     assert expected.abs().max() > 1e-4 and (found - expected).norm() <= 1e-3 * expected.norm()
     logs = {name: value for name, value in logs.items() if name not in ("tokens_per_second", "fill")}
@@ -152,7 +176,7 @@ def test_a_plain_trainer_skips_padding_and_logits_but_still_predicts(tmp_path):
     trainer, rows = hp.prepare(make()), []
     trainer.model.lm_head.register_forward_hook(lambda module, inputs, logits: rows.append(len(logits)))
     trainer.train()
-    assert trainer.predict(examples(8)).predictions.shape[0] == 8 and rows == [1, 8]
+    assert trainer.predict(examples(8)).predictions.shape[0] == 8 and rows[-2:] == [1, 8]
     assert "compute_loss" not in vars(hp.unprepare(trainer)) and "forward" not in vars(trainer.model)
 
 
@@ -166,12 +190,11 @@ def test_a_trainer_that_trains_on_its_padding_is_left_to(tmp_path, smoothing):
         arguments = TrainingArguments(tmp_path, **ONE_SGD_STEP, label_smoothing_factor=smoothing)
         return Trainer(tiny("llama"), arguments, collate, examples(8))
 
-    compare(make, most=1)
+    with pytest.warns(UserWarning, match="savings off") if smoothing else nullcontext():
+        compare(make, most=1)
 
 
-def test_an_untested_release_is_tried_first(tmp_path, monkeypatch):
-    monkeypatch.setattr(trl, "__version__", "9.0.0")
-    compare(lambda: dpo(tmp_path))
+def test_a_release_that_reads_our_outputs_differently_falls_back(tmp_path, monkeypatch):
     monkeypatch.setattr(losses, "_in_the_batch", lambda outputs, places, shape: outputs)
-    with pytest.raises(hp.SetupError, match=r"TRL 9.0.0 has not been tested.*log_probs changed"):
-        hp.prepare(dpo(tmp_path))
+    with pytest.warns(UserWarning, match="savings off"):
+        compare(lambda: dpo(tmp_path), most=1)

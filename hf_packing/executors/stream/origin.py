@@ -66,8 +66,8 @@ def check_origin(saved: Stored, node: Node, read: FirstRows, needs_same_rows: bo
         raise _other_rows()
     if needs_same_rows:
         raise SetupError(
-            "a source of this mixture gives other rows than when the state was saved, so a resume would not be "
-            "exact. If a random map is the cause, put it after hp.mix"
+            "this stream, or a source of its mixture, gives other rows than when the state was saved, so a resume "
+            "would not be exact. If a random map is the cause, put it after hp.mix, or move it into the collator"
         )
 
 

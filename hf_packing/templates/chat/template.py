@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 from jinja2 import TemplateError
 
-from hf_packing.compat.trainer import introduce_collators_if_imported
 from hf_packing.core import columns as c
 from hf_packing.core.errors import RowError, SetupError, check_choice
 from hf_packing.core.types import JsonObject, Processor, TokenizerLike
@@ -123,7 +122,6 @@ class ChatTemplate(RenderedTemplate):
             self.date = day
         if takes_images(tokenizer):
             self.processor, self.image_folder = tokenizer, os.path.abspath(image_folder)
-            introduce_collators_if_imported()
         self._check_template()
 
     def __getstate__(self) -> dict[str, object]:

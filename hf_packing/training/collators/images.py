@@ -16,9 +16,10 @@ from hf_packing.core.errors import DataError, SetupError, printable
 from hf_packing.core.image_files import ImageFile, decoded
 from hf_packing.core.ragged import Ints
 from hf_packing.core.types import Processor
-from hf_packing.training.collators.rows import Arrays, Batch, Row
-from hf_packing.training.isolation.miniature import skeleton
-from hf_packing.training.isolation.parts import own_class, path_to_backbone
+from hf_packing.training.batches.layout import Batch, Row
+from hf_packing.training.batches.weights import Arrays
+from hf_packing.training.isolation.model_parts import has_peers, own_class, path_to_backbone
+from hf_packing.training.isolation.probing.miniature import skeleton
 
 _BLANK_SIZE = (64, 64)
 
@@ -48,7 +49,7 @@ class ImageInputs:
     def __init__(self, processor: Processor) -> None:
         self.processor = processor
         # A spawned worker has no process group to ask.
-        self._has_peers = int(os.environ.get("WORLD_SIZE", "1")) > 1 or _has_peers()
+        self._has_peers = int(os.environ.get("WORLD_SIZE", "1")) > 1 or has_peers()
 
     def inputs(self, examples: Sequence[Arrays], files: Sequence[Sequence[ImageFile]]) -> Batch:
         """The pixels, and whatever goes with them. It adds columns for the types of the tokens to the examples.
@@ -62,7 +63,7 @@ class ImageInputs:
         if any(files):
             outputs = self._run([_pixels(file, self.processor) for own in files for file in own])
             self._check_tokens(examples, outputs[c.INPUT_IDS][0].numpy())
-        elif self._has_peers or _has_peers():
+        elif self._has_peers or has_peers():
             outputs = self._blank
             _append(examples[-1], outputs[c.INPUT_IDS][0].numpy())
         else:
@@ -133,11 +134,6 @@ class RotaryPositions:
             positions.append(self._method(**given)[0][:, 0].numpy() if count else counting)
             first += count
         return positions
-
-
-def _has_peers() -> bool:
-    distributed = torch.distributed
-    return bool(distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1)
 
 
 def _pixels(file: ImageFile, processor: Processor) -> Any:

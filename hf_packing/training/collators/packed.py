@@ -1,17 +1,18 @@
 """``PackedCollator``: packs to a batch in which no example sees another."""
 
+import inspect
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from hf_packing.compat.trainer import introduce_collators
+from hf_packing.compat.transformers import attention_implementation, passes_on_attention_arguments
 from hf_packing.core import columns as c
 from hf_packing.core.errors import (
     MAX_PACK_TOKENS,
     DataError,
+    IsolationError,
     SetupError,
     check_choice,
     check_names,
@@ -20,25 +21,33 @@ from hf_packing.core.errors import (
 from hf_packing.core.image_files import ImageFile
 from hf_packing.core.ragged import Ints, ranges
 from hf_packing.core.schema import INPUT, TARGET, pad_value
-from hf_packing.core.types import Processor, TokenizerLike
+from hf_packing.core.types import TokenizerLike
 from hf_packing.templates.tokenizing.tokenizer import takes_images
-from hf_packing.training.collators.image_probe import check_with_images
+from hf_packing.training.batches.layout import SEGMENT_IDS, TARGET_SEGMENT_IDS, Batch, Row
+from hf_packing.training.batches.marks import NoLabels, marked
+from hf_packing.training.batches.weights import LOSS_ITEMS, settle_weights, weigh_examples_equally, weight_entries
 from hf_packing.training.collators.images import ImageInputs, RotaryPositions, take_images
 from hf_packing.training.collators.masking import Masker
-from hf_packing.training.collators.packs import Pack, class_column, example_values, packs_in, refuse_lost_boundaries
-from hf_packing.training.collators.rows import Arrays, Batch, Row, as_declared, padded, padded_width
-from hf_packing.training.collators.weights import WEIGHTINGS, settle_weights, weigh_examples_equally
-from hf_packing.training.isolation.architecture import architecture_of
-from hf_packing.training.isolation.heads import is_classifier
-from hf_packing.training.isolation.kernels import flash_arguments
-from hf_packing.training.isolation.losses import TOKENS_PER_EXAMPLE
-from hf_packing.training.isolation.masks import masks_for
-from hf_packing.training.isolation.parts import ModelOrConfig, config_of, unwrap
-from hf_packing.training.isolation.seq2seq import SOURCE_SEGMENTS, TARGET_SEGMENTS, decoder_inputs, decoder_start
-from hf_packing.training.isolation.tensors import NoLabels, PackedIds
-from hf_packing.training.logprobs import IS_REAL
-from hf_packing.training.prepare import enable_packed_pairs, prepare_model
-from hf_packing.training.trainers.hooks import PackedHooks, refuse_data_parallel
+from hf_packing.training.collators.rows import (
+    COLUMNS_READ,
+    Pack,
+    as_declared,
+    class_column,
+    example_values,
+    packs_in,
+    padded,
+    padded_width,
+    refuse_lost_boundaries,
+)
+from hf_packing.training.isolation import model_parts as parts
+from hf_packing.training.isolation.attention.kernels import flash_arguments
+from hf_packing.training.isolation.behaviour import Method
+from hf_packing.training.isolation.patching.layers import mixers_in
+from hf_packing.training.isolation.patching.pairs import decoder_inputs, decoder_start
+from hf_packing.training.isolation.prepare import checked_behaviour, prepare_model, without_weights
+from hf_packing.training.isolation.probing.images import check_with_images
+
+CUTS_FLASH_BOUNDARIES = "DataParallel cuts up the boundaries that FlashAttention is given; use DDP, or sdpa"
 
 
 class PackedCollator:
@@ -48,7 +57,7 @@ class PackedCollator:
     ``IsolationError``.
 
     Args:
-        model: A transformers model. A config is enough for most models that have only attention, but is slower.
+        model: A transformers model. A config will do for a model that has only attention, but prepares nothing.
         processor: For rows with images, the model's processor. For a masked language model, the tokenizer; by
             default, the one saved with the model.
         pad_to_length, pad_to_multiple_of: Pad each row, so that ``torch.compile`` sees few shapes.
@@ -59,16 +68,9 @@ class PackedCollator:
         mlm_probability: The share of tokens that a masked language model is to predict.
     """
 
-    # Defaults for older pickles.
-    _masker: Masker | None = None
-    _images: ImageInputs | None = None
-    _rotary: RotaryPositions | None = None
-    example_columns: Sequence[str] = ()
-    weighting = "token"
-
     def __init__(
         self,
-        model: ModelOrConfig,
+        model: parts.ModelOrConfig,
         processor: "TokenizerLike | None" = None,
         *,
         pad_to_length: int | None = None,
@@ -78,60 +80,76 @@ class PackedCollator:
         weighting: str = "token",
         mlm_probability: float = 0.15,
     ) -> None:
-        check_choice("weighting", weighting, WEIGHTINGS)
+        check_choice("weighting", weighting, ("token", "example"))
         self.weighting = weighting
         self.example_columns = check_names("example_columns", example_columns)
         self.pad_to_length = check_optional_int("pad_to_length", pad_to_length, MAX_PACK_TOKENS)
         self.pad_to_multiple_of = check_optional_int("pad_to_multiple_of", pad_to_multiple_of, MAX_PACK_TOKENS)
-        self.keep_columns = [keep_columns] if isinstance(keep_columns, str) else list(keep_columns)
+        self.keep_columns = check_names("keep_columns", keep_columns)
         if not isinstance(mlm_probability, int | float) or not 0 < mlm_probability <= 1:
             raise SetupError(f"mlm_probability must be above 0 and at most 1, got {mlm_probability!r}")
-        self._config = config_of(model)
-        self._is_models_own_config = self._config is not model
-        if is_classifier(model):
-            if isinstance(unwrap(model), PreTrainedModel):
-                prepare_model(model).options.skip_padding = True
-        elif self._config.is_encoder_decoder:
-            enable_packed_pairs(model)
-            self._decoder_start = decoder_start(unwrap(model))
-        elif isinstance(unwrap(model), PreTrainedModel):
-            prepare_model(model)
-        self._architecture = architecture_of(model)
-        if self._architecture.is_masked_lm:
-            self._masker = Masker(self._config.get_text_config(), processor, mlm_probability)
-        if isinstance(model, torch.nn.DataParallel):
-            refuse_data_parallel(self._architecture)
-        introduce_collators()
+        self.columns = {*COLUMNS_READ, *self.keep_columns, *self.example_columns}
+        self._config, inner = parts.config_of(model), parts.unwrap(model)
+        self._has_model, self._is_classifier = isinstance(inner, PreTrainedModel), parts.is_classifier(model)
+        self._has_pairs = self._config.is_encoder_decoder and not self._is_classifier
+        if self._has_pairs and not self._has_model:
+            raise SetupError("packed pairs need the encoder-decoder model itself, not its config")
+        self._learn_from(model, inner if self._has_model else without_weights(self._config))
+        if self.is_flat and isinstance(model, torch.nn.DataParallel):
+            raise IsolationError(CUTS_FLASH_BOUNDARIES)
+        is_masked_lm = not self._is_causal and parts.is_masked_lm(model)
+        self._masker = Masker(self._config.get_text_config(), processor, mlm_probability) if is_masked_lm else None
+        self._images: ImageInputs | None = None
         if takes_images(processor):
-            self._take_images(model, processor)
+            if not self._has_model or not self._shifts_labels:
+                raise SetupError(
+                    "images need the model itself, not its config, and a head that predicts the next token"
+                )
+            self._images, self._rotary = ImageInputs(processor), RotaryPositions.of(inner)
+            check_with_images(inner, processor, self)
 
-    def _take_images(self, model: ModelOrConfig, processor: Processor) -> None:
-        inner = unwrap(model)
-        if not isinstance(inner, PreTrainedModel) or not self._architecture.shifts_labels:
-            raise SetupError("images need the model itself, not its config, and a head that predicts the next token")
-        self._images, self._rotary = ImageInputs(processor), RotaryPositions.of(inner)
-        check_with_images(inner, processor, self)
+    def _learn_from(self, given: parts.ModelOrConfig, model: PreTrainedModel) -> None:
+        """``model`` has no weights if only a config was given."""
+        if self._has_model:
+            installation = prepare_model(given)
+            installation.columns |= self.columns
+        behaviour = installation.behaviour if self._has_model else checked_behaviour(model, given)
+        backbone, config = parts.path_to_backbone(model)[-1], parts.text_config_of(given)
+        is_flash = "flash" in attention_implementation(config, self._config)
+        is_by_layer = behaviour.method == Method.LAYERS and not self._is_classifier
+        #: The batch is one row, with the boundaries that FlashAttention takes.
+        self.is_flat = is_flash and is_by_layer
+        needs_no_help = behaviour.finds_examples and (
+            not is_flash or (self.is_flat and passes_on_attention_arguments(type(backbone)))
+        )
+        self._needs_preparing = behaviour.method == Method.UNPADDED if self._is_classifier else not needs_no_help
+        if self._needs_preparing and not self._has_model and (not is_by_layer or any(mixers_in(backbone))):
+            raise IsolationError(
+                f"a {config.model_type} model keeps the examples of a pack apart only once it is prepared. Pass the "
+                "model itself, not its config, or use dataset.bucket(...) with PaddingCollator"
+            )
+        self._is_causal, self._shifts_labels = behaviour.causal, parts.shifts_labels(given, behaviour.causal)
+        self._first_position = parts.first_position(config, behaviour.counts_from_padding)
+        self._takes_token_types = c.TOKEN_TYPE_IDS in inspect.signature(type(backbone).forward).parameters
+        self._decoder_start = decoder_start(model) if self._has_pairs else None
 
     @property
     def _pad_id(self) -> int:
         """Read late, since a classifier finds an example's end by it, and users often set it after an error."""
         return getattr(self._config.get_text_config(), "pad_token_id", None) or 0
 
-    def _hooks(self) -> PackedHooks:
-        return PackedHooks(self._architecture, [*self.keep_columns, *self.example_columns])
-
     def __call__(self, rows: Sequence[Row]) -> Batch:
         rows = as_declared(rows)
         per_example = {name: example_values(rows, name) for name in self.example_columns}
-        batch = self._one_row_each(rows) if self._architecture.isolation == "rows" else self._packs(rows)
-        if self._architecture.needs_preparing or c.LOSS_WEIGHTS in batch or "pixel_values" in batch:
-            batch[c.INPUT_IDS] = batch[c.INPUT_IDS].as_subclass(PackedIds)
+        batch = self._one_row_each(rows) if self._is_classifier else self._packs(rows)
+        has_packs, has_images = SEGMENT_IDS in batch and bool((batch[SEGMENT_IDS] > 1).any()), "pixel_values" in batch
+        needs_preparing = self._needs_preparing or c.LOSS_WEIGHTS in batch or has_images
+        batch[c.INPUT_IDS] = marked(batch[c.INPUT_IDS], needs_preparing, has_packs, has_images)
         return batch | {name: values for name, values in per_example.items() if name not in batch}
 
     def _packs_in(self, rows: Sequence[Row]) -> list[Pack]:
-        architecture = self._architecture
-        extra = [c.TOKEN_TYPE_IDS, *self.keep_columns] if architecture.takes_token_types else self.keep_columns
-        packs = packs_in(rows, extra, TARGET if architecture.encoder_decoder else INPUT)
+        extra = [c.TOKEN_TYPE_IDS, *self.keep_columns] if self._takes_token_types else self.keep_columns
+        packs = packs_in(rows, extra, TARGET if self._has_pairs else INPUT)
         refuse_lost_boundaries(rows)
         missing = [name for name in self.keep_columns if name not in packs[0][0]]
         if missing:
@@ -148,7 +166,7 @@ class PackedCollator:
         width = self._width(singles, c.INPUT_IDS)
         names = [name for name in singles[0][0] if name != c.LABELS]
         batch = {name: self._join(singles, name, width, pad_value(name, self._pad_id)) for name in names}
-        batch[c.ATTENTION_MASK] = (_segments([_lengths(single, c.INPUT_IDS) for single in singles], width) + 1).long()
+        batch[c.ATTENTION_MASK] = _segment_ids([_lengths(single, c.INPUT_IDS) for single in singles], width)
         label = class_column(rows)
         if label is not None:
             labels = example_values(rows, label)
@@ -157,65 +175,70 @@ class PackedCollator:
 
     def _packs(self, rows: Sequence[Row]) -> Batch:
         packs = self._packs_in(rows)
-        batch = self._pairs(packs) if self._architecture.encoder_decoder else self._sequences(packs)
+        examples = [example for pack in packs for example in pack]
+        files = take_images(examples, self._images)
+        for example in examples if self._shifts_labels else ():
+            example[c.LABELS] = np.append(c.IGNORE, example.get(c.LABELS, example[c.INPUT_IDS])[1:].astype(np.int64))
+        if self._masker is not None:
+            self._masker(examples)
+        settle_weights(examples, always=c.LOSS_WEIGHTS in self.keep_columns)
+        if self.weighting == "example":
+            weigh_examples_equally(examples)
+        packs = [examples] if self.is_flat and self.pad_to_length is None else packs
+        batch = self._pairs(packs) if self._has_pairs else self._sequences(packs, files)
+        if c.LOSS_WEIGHTS in batch:
+            batch |= weight_entries(batch[c.LOSS_WEIGHTS])
+        if self.weighting == "example":
+            counts = torch.tensor([sum((each[c.LABELS] != c.IGNORE).any() for each in pack) for pack in packs])
+            batch[LOSS_ITEMS] = counts.view(len(batch[c.INPUT_IDS]), -1).sum(dim=1)
         if c.LABELS in batch and (batch[c.LABELS] == c.IGNORE).all():
             batch[c.LABELS] = batch[c.LABELS].as_subclass(NoLabels)
         return batch
 
-    def _weigh(self, examples: Pack) -> float | None:
-        """The trained tokens for each example, if examples weigh the same."""
-        settle_weights(examples, always=c.LOSS_WEIGHTS in self.keep_columns)
-        return weigh_examples_equally(examples) if self.weighting == "example" else None
-
-    def _sequences(self, packs: list[Pack]) -> Batch:
-        architecture, examples = self._architecture, [example for pack in packs for example in pack]
-        files = take_images(examples, self._images)
-        if architecture.shifts_labels:
-            for example in examples:
-                labels = example.get(c.LABELS, example[c.INPUT_IDS])
-                example[c.LABELS] = np.append(c.IGNORE, labels[1:].astype(np.int64))
-        if self._masker is not None:
-            self._masker(examples)
-        tokens_per_example = self._weigh(examples)
-        if architecture.isolation == "flash" and self.pad_to_length is None:
-            packs = [examples]
-
-        width, last_length = self._width(packs, c.INPUT_IDS), len(examples[-1][c.INPUT_IDS])
-        pixels = self._images.inputs(examples, files) if self._images else {}
-        blank_image = len(examples[-1][c.INPUT_IDS]) - last_length
+    def _sequences(self, packs: list[Pack], files: list[list[ImageFile]]) -> Batch:
+        real, width = [_lengths(pack, c.INPUT_IDS) for pack in packs], self._width(packs, c.INPUT_IDS)
+        pixels = self._images.inputs([example for pack in packs for example in pack], files) if self._images else {}
+        blank_image = int(_lengths(packs[-1], c.INPUT_IDS).sum() - real[-1].sum())  # it counts as padding
         width += padded_width(blank_image, None, self.pad_to_multiple_of)
         batch = {name: self._join(packs, name, width, pad_value(name, self._pad_id)) for name in packs[0][0]}
         lengths = [_with_padding(_lengths(pack, c.INPUT_IDS), width) for pack in packs]
-        batch[c.POSITION_IDS] = padded([ranges(architecture.position_start, row) for row in lengths], width, 0)
-        if architecture.shifts_labels and any(map(_looks_like_padding, examples)):
-            batch[IS_REAL] = _segments([_lengths(pack, c.INPUT_IDS) for pack in packs], width) >= 0
+        batch[c.POSITION_IDS] = padded([ranges(self._first_position, row) for row in lengths], width, 0)
+        batch[SEGMENT_IDS] = _segment_ids(real, width)
         if pixels:  # the prepared model gives a kernel its boundaries, which the vision tower must not get
-            return _with_scale(self._with_images(batch, packs, files, pixels), tokens_per_example)
-        if architecture.isolation == "flash":
+            batch |= pixels | {c.POSITION_IDS: self._with_rotary(batch[c.POSITION_IDS], packs, files, pixels)}
+        elif self.is_flat:
             batch = {name: values.view(1, -1) for name, values in batch.items()}
+            batch[SEGMENT_IDS] = _segment_ids(real, width, in_one_row=True)
             batch |= flash_arguments(np.concatenate(lengths))
-        elif architecture.isolation == "mask":
-            segments = _segments(lengths, width)
-            batch[c.ATTENTION_MASK] = masks_for(segments, architecture.dtype, architecture.causal, architecture.windows)
-        if architecture.causal and not self._cache_is_off():
-            batch["use_cache"] = False
-        return _with_scale(batch, tokens_per_example)
-
-    def _with_images(self, batch: Batch, packs: list[Pack], files: list[list[ImageFile]], pixels: Batch) -> Batch:
-        if self._rotary is not None:
-            counts = [len(own) for own in files] if any(files) else [0] * (len(files) - 1) + [1]
-            by_example = iter(self._rotary([example for pack in packs for example in pack], counts, pixels))
-            positions = batch[c.POSITION_IDS].repeat(4, 1, 1)
-            for row, pack in enumerate(packs):
-                rotary = np.concatenate([next(by_example) for _ in pack], axis=1)
-                positions[1:, row, : rotary.shape[1]] = torch.from_numpy(rotary)
-            batch[c.POSITION_IDS] = positions
-        return batch | pixels | ({} if self._cache_is_off() else {"use_cache": False})
-
-    def _cache_is_off(self) -> bool:
-        """Trainer switches it off in the config. A batch of tensors alone can then be dispatched to other ranks."""
+        # Trainer switches the cache off in the config. A batch of tensors alone can then be dispatched to other ranks.
         configs = (self._config, self._config.get_text_config())
-        return self._is_models_own_config and all(getattr(config, "use_cache", None) is False for config in configs)
+        is_cache_off = self._has_model and all(getattr(config, "use_cache", None) is False for config in configs)
+        return batch | ({"use_cache": False} if self._is_causal and not is_cache_off else {})
+
+    def _with_rotary(
+        self, positions: torch.Tensor, packs: list[Pack], files: list[list[ImageFile]], pixels: Batch
+    ) -> torch.Tensor:
+        if self._rotary is None:
+            return positions
+        counts = [len(own) for own in files] if any(files) else [0] * (len(files) - 1) + [1]
+        by_example = iter(self._rotary([example for pack in packs for example in pack], counts, pixels))
+        positions = positions.repeat(4, 1, 1)
+        for row, pack in enumerate(packs):
+            rotary = np.concatenate([next(by_example) for _ in pack], axis=1)
+            positions[1:, row, : rotary.shape[1]] = torch.from_numpy(rotary)
+        return positions
+
+    def _pairs(self, packs: list[Pack]) -> Batch:
+        for example in (example for pack in packs for example in pack):
+            target = np.where(example[c.LABELS] == c.IGNORE, self._pad_id, example[c.LABELS])
+            example["decoder_input_ids"] = decoder_inputs(target, self._decoder_start)
+        batch = {}
+        for tokens, segments in ((c.INPUT_IDS, SEGMENT_IDS), (c.LABELS, TARGET_SEGMENT_IDS)):
+            width = self._width(packs, tokens)
+            batch[tokens] = self._join(packs, tokens, width, pad_value(tokens, self._pad_id))
+            batch[segments] = _segment_ids([_lengths(pack, tokens) for pack in packs], width)
+        fills = {"decoder_input_ids": self._pad_id, c.LOSS_WEIGHTS: 0}
+        return batch | {name: self._join(packs, name, width, fills[name]) for name in fills if name in packs[0][0]}
 
     def _width(self, packs: list[Pack], name: str) -> int:
         longest = max(int(_lengths(pack, name).sum()) for pack in packs)
@@ -224,40 +247,6 @@ class PackedCollator:
     @staticmethod
     def _join(packs: list[Pack], name: str, width: int, fill: int) -> torch.Tensor:
         return padded([np.concatenate([example[name] for example in pack]) for pack in packs], width, fill)
-
-    def _pairs(self, packs: list[Pack]) -> Batch:
-        take_images([example for pack in packs for example in pack], None)
-        for example in (example for pack in packs for example in pack):
-            target = np.where(example[c.LABELS] == c.IGNORE, self._pad_id, example[c.LABELS])
-            example["decoder_input_ids"] = decoder_inputs(target, self._decoder_start)
-        tokens_per_example = self._weigh([example for pack in packs for example in pack])
-        width, target_width = self._width(packs, c.INPUT_IDS), self._width(packs, c.LABELS)
-        batch = {
-            c.INPUT_IDS: self._join(packs, c.INPUT_IDS, width, self._pad_id),
-            c.LABELS: self._join(packs, c.LABELS, target_width, c.IGNORE),
-            "decoder_input_ids": self._join(packs, "decoder_input_ids", target_width, self._pad_id),
-            SOURCE_SEGMENTS: _segments([_lengths(pack, c.INPUT_IDS) for pack in packs], width),
-            TARGET_SEGMENTS: _segments([_lengths(pack, c.LABELS) for pack in packs], target_width),
-        }
-        if tokens_per_example is not None:
-            batch[c.LOSS_WEIGHTS] = self._join(packs, c.LOSS_WEIGHTS, target_width, 0)
-        return _with_scale(batch, tokens_per_example)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "_shift" in state:  # pickled by version 1, which kept the model's own function
-            starts_with_last_token = state["_shift"] is not None and state["_shift"].__code__.co_argcount == 2
-            self._decoder_start = None if starts_with_last_token else self._config.decoder_start_token_id
-
-
-def _with_scale(batch: Batch, tokens_per_example: float | None) -> Batch:
-    if tokens_per_example is None:
-        return batch
-    return {**batch, TOKENS_PER_EXAMPLE: torch.full((len(batch[c.INPUT_IDS]),), tokens_per_example)}
-
-
-def _looks_like_padding(example: Arrays) -> bool:
-    return bool((example[c.LABELS] == c.IGNORE).all() and (example[c.INPUT_IDS] == example[c.INPUT_IDS][0]).all())
 
 
 def _lengths(pack: Pack, name: str) -> Ints:
@@ -271,5 +260,7 @@ def _with_padding(lengths: Ints, width: int) -> Ints:
     return np.append(lengths, padding[padding > 0])
 
 
-def _segments(lengths: list[Ints], width: int) -> torch.Tensor:
-    return padded([np.repeat(np.arange(len(row)), row) for row in lengths], width, -1)
+def _segment_ids(lengths: list[Ints], width: int, in_one_row: bool = False) -> torch.Tensor:
+    firsts = np.cumsum([0, *map(len, lengths)]) * in_one_row + 1
+    ids = padded([np.repeat(firsts[n] + np.arange(len(row)), row) for n, row in enumerate(lengths)], width, 0)
+    return ids.view(1, -1) if in_one_row else ids

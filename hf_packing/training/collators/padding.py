@@ -5,30 +5,28 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from transformers import PreTrainedConfig
 
-from hf_packing.compat.trainer import introduce_collators
 from hf_packing.core import columns as c
 from hf_packing.core.errors import MAX_PACK_TOKENS, DataError, check_choice, check_optional_int
 from hf_packing.core.ragged import Ints, Numbers
 from hf_packing.core.schema import TARGET, pad_value
-from hf_packing.core.structure import example_edges
 from hf_packing.core.types import TokenizerLike
 from hf_packing.templates.tokenizing.tokenizer import load_tokenizer, takes_images
+from hf_packing.training.batches.layout import Row
+from hf_packing.training.batches.marks import marked
+from hf_packing.training.batches.weights import Arrays, settle_weights, weight_entries
 from hf_packing.training.collators.images import ImageInputs, images_in, take_images
-from hf_packing.training.collators.packs import refuse_lost_boundaries
 from hf_packing.training.collators.rows import (
-    Arrays,
-    Row,
     as_declared,
+    count_examples,
     declared_in,
     padded,
     padded_width,
+    refuse_lost_boundaries,
     target_array,
     token_arrays,
 )
-from hf_packing.training.collators.weights import settle_weights
-from hf_packing.training.isolation.tensors import PackedIds
-from hf_packing.training.trainers.hooks import PaddingHooks
 
 
 class PaddingCollator:
@@ -38,13 +36,10 @@ class PaddingCollator:
     also the pad token is still trained. Fillers carry no loss.
 
     Args:
-        tokenizer: A tokenizer or its name. For rows with images, the model's processor.
+        tokenizer: A tokenizer, its name, or a model's config. For rows with images, the model's processor.
         padding_side: By default the tokenizer's. A decoder's target is always padded on the right.
         paired: Whether ``labels`` are a decoder's target. By default they are if they do not line up with the tokens.
     """
-
-    # A default for older pickles.
-    _images: ImageInputs | None = None
 
     def __init__(
         self,
@@ -55,17 +50,18 @@ class PaddingCollator:
         paired: bool | None = None,
     ) -> None:
         self._images = ImageInputs(tokenizer) if takes_images(tokenizer) else None
-        tokenizer = load_tokenizer(tokenizer)
-        self.padding_side = padding_side or tokenizer.padding_side
+        if isinstance(tokenizer, PreTrainedConfig):
+            pad_id = getattr(tokenizer.get_text_config(), "pad_token_id", None)
+            usual_side, self._pad_id, self._pad_is_only_padding = "right", pad_id or 0, False
+        else:
+            tokenizer = load_tokenizer(tokenizer)
+            usual_side, pad_id = tokenizer.padding_side, tokenizer.pad_token_id
+            self._pad_id = next((i for i in (pad_id, tokenizer.eos_token_id) if i is not None), 0)
+            self._pad_is_only_padding = pad_id not in (None, tokenizer.eos_token_id, tokenizer.unk_token_id)
+        self.padding_side = padding_side or usual_side
         check_choice("padding_side", self.padding_side, ("left", "right"))
         self.pad_to_multiple_of = check_optional_int("pad_to_multiple_of", pad_to_multiple_of, MAX_PACK_TOKENS)
         self.paired = paired
-        self._pad_id = next((i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id) if i is not None), 0)
-        self._pad_is_only_padding = tokenizer.pad_token_id not in (None, tokenizer.eos_token_id, tokenizer.unk_token_id)
-        introduce_collators()
-
-    def _hooks(self) -> PaddingHooks:
-        return PaddingHooks()
 
     def __call__(self, rows: Sequence[Row] | Row) -> dict[str, torch.Tensor]:
         given = [rows] if isinstance(rows, Mapping) else rows
@@ -94,15 +90,17 @@ class PaddingCollator:
             for name in arrays[0]
         }
         batch[c.ATTENTION_MASK] = padded([np.ones(len(row), int) for row in ids], width, 0, self.padding_side)
-        if is_weighted:
-            batch[c.INPUT_IDS] = batch[c.INPUT_IDS].as_subclass(PackedIds)
         if has_target:
             targets = [self._target(example[c.LABELS]) for example in examples]
             batch[c.LABELS] = padded(targets, self._width(targets, given, c.BUCKET_TARGET_LENGTH), c.IGNORE)
         elif label is not None and per_example:
             batch[c.LABELS] = torch.tensor([np.asarray(example[label]).tolist() for example in examples])
         fillers = torch.tensor([bool(example.get(c.IS_FILLER)) for example in examples])
-        return _without_filler_loss(batch, fillers) | pixels
+        batch = _without_filler_loss(batch, fillers) | pixels
+        if is_weighted:
+            batch |= weight_entries(batch[c.LOSS_WEIGHTS])
+            batch[c.INPUT_IDS] = marked(batch[c.INPUT_IDS], needs_preparing=True)
+        return batch
 
     def _width(self, rows: Sequence[Numbers], given: Sequence[Row], column: str) -> int:
         longest = max(*map(len, rows), *(int(row.get(column, 0)) for row in given))
@@ -132,20 +130,9 @@ def _examples_in(row: Row) -> list[Row]:
     if ids is not None and len(ids) and np.ndim(ids[0]):
         columns = {name: values for name, values in row.items() if name not in c.BUCKET_SHAPES}
         return [{name: values[index] for name, values in columns.items()} for index in range(len(ids))]
-    if ids is not None and _count_examples(row) > 1:
+    if ids is not None and count_examples(row) > 1:
         raise DataError("a row holds several examples, which would see each other: use PackedCollator, or hp.unpack")
     return [row]
-
-
-def _count_examples(row: Row) -> int:
-    listed, positions = row.get(c.SEQ_LENGTHS), row.get(c.POSITION_IDS)
-    if listed is not None and len(listed):
-        return len(listed)
-    if positions is None:
-        return 1
-    mask = row.get(c.ATTENTION_MASK)
-    real = np.asarray(positions) if mask is None else np.asarray(positions)[np.asarray(mask) != 0]
-    return len(example_edges(len(real), None, real, c.SEQ_LENGTHS)) - 1
 
 
 def _is_per_example(labels: ArrayLike, name: str) -> bool:

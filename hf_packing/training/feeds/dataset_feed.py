@@ -1,4 +1,4 @@
-"""The batches of a ``Dataset``. Every rank works out the same order from the seed and the epoch."""
+"""The batches of a ``Dataset``, or of any sequence of rows. Every rank works out the same order from the seed."""
 
 import zlib
 from collections.abc import Callable, Iterator
@@ -17,12 +17,14 @@ from hf_packing.core.ragged import Ints
 from hf_packing.executors.stream.origin import digests_of
 from hf_packing.stored.migrations import Stored
 from hf_packing.tables.examples import Groups
-from hf_packing.training.collators.rows import Row
-from hf_packing.training.feeds.batches import Loaded
+from hf_packing.training.batches.layout import Row
+from hf_packing.training.feeds.collate import Loaded
 from hf_packing.training.feeds.feed import Feed, FeedOptions
 from hf_packing.transforms.repack import Repacker
 
 _ROWS_COMPARED = 8
+#: The setting that names an epoch which a trainer that was not prepared has begun, and so has the stored packs.
+STORED_EPOCH = "epoch on the stored packs"
 
 
 class DatasetFeed(Feed):
@@ -32,13 +34,21 @@ class DatasetFeed(Feed):
         super().__init__(dataset, options)
         self._sampler = make_sampler(dataset) if make_sampler else None
         self._skipped = 0
-        wanted = options.collate.columns
+        self.stored_epoch: int | None = None
+        self._rows, self._needed = dataset, list[str]()
+        if isinstance(dataset, Dataset):
+            self._select_columns(dataset)
+            self._first_rows = digests_of(dataset.with_format("arrow")[:_ROWS_COMPARED])
+        else:
+            self._first_rows = digests_of([dataset[row] for row in range(min(len(dataset), _ROWS_COMPARED))])
+        self._check_ranks_agree((len(dataset), self._first_rows))
+
+    def _select_columns(self, dataset: Dataset) -> None:
+        wanted = self.options.collate.columns
         self._needed = [name for name in dataset.column_names if wanted is None or name in wanted]
         counted = [name for name in (c.SEQ_LENGTHS, c.IS_FILLER, c.MIXED_FROM) if name in dataset.column_names]
         has_transform = dataset.format["type"] == "custom"
         self._rows = dataset if has_transform else dataset.select_columns(list(dict.fromkeys(self._needed + counted)))
-        self._first_rows = digests_of(dataset.with_format("arrow")[:_ROWS_COMPARED])
-        self._check_ranks_agree((len(dataset), self._first_rows))
 
     def __len__(self) -> int:
         whole, rest = divmod(
@@ -48,7 +58,12 @@ class DatasetFeed(Feed):
 
     def settings(self) -> Stored:
         data = {"rows": len(self.dataset), "first rows": self._first_rows, "drop_last": self.options.drop_last}
-        return {"seed": self.options.seed, **data, "sampler's order": self._order_digest}
+        return {
+            "seed": self.options.seed,
+            **data,
+            "sampler's order": self._order_digest,
+            STORED_EPOCH: self.stored_epoch,
+        }
 
     def position(self) -> None:
         return None
@@ -57,7 +72,8 @@ class DatasetFeed(Feed):
         self._skipped = batches
 
     def steps(self) -> Iterator[Loaded]:
-        repacker = self._repacker if self.epoch else None
+        torch.empty((), dtype=torch.int64).random_()  # as the trainer's own loader does, so that dropout draws the same
+        repacker = self._repacker if self.epoch not in (0, self.stored_epoch) else None
         packs = repacker.plan((self.options.seed, self.epoch)) if repacker else None
         steps, self._skipped = range(self._skipped, len(self)), 0
         batches = _Batches(self._rows, repacker, packs, self._order(self.epoch), steps, self.options, self.epoch)
@@ -66,7 +82,8 @@ class DatasetFeed(Feed):
     @cached_property
     def _repacker(self) -> Repacker | None:
         """Any other sampler than the usual one chooses among the stored packs."""
-        return Repacker.of(self.dataset, self._needed) if type(self._sampler) is RandomSampler else None
+        may_repack = type(self._sampler) is RandomSampler and isinstance(self.dataset, Dataset)
+        return Repacker.of(self.dataset, self._needed) if may_repack else None
 
     @cached_property
     def _order_digest(self) -> int:
@@ -109,7 +126,8 @@ class _Batches(torch.utils.data.Dataset):  # type: ignore[misc]
 
     def _rows(self, numbers: Ints) -> list[Row]:
         if self.repacker is None or self.packs is None:
-            return list(self.dataset.__getitems__(numbers.tolist()))
+            read = getattr(self.dataset, "__getitems__", lambda some: [self.dataset[number] for number in some])
+            return list(read(numbers.tolist()))
         table, style = self.repacker.build(self.packs[numbers]), self.dataset.format
         table = table.select([name for name in style["columns"] if name in table.column_names])
         formatter = get_formatter(style["type"], features=self.dataset.features, **style["format_kwargs"])

@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader
 
 from hf_packing.core.errors import SetupError
 from hf_packing.stored.migrations import Stored
-from hf_packing.training.collators.rows import Batch
-from hf_packing.training.feeds.batches import Collate, Loaded
+from hf_packing.training.batches.layout import Batch
+from hf_packing.training.feeds.collate import Collate, Loaded
 from hf_packing.training.feeds.ranks import Ranks
 
 
@@ -26,10 +26,9 @@ class FeedOptions:
     drop_last: bool
     seed: int
     workers: int
-    #: Further arguments of ``DataLoader``, of which these two need workers.
+    #: Further arguments of ``DataLoader``: ``pin_memory``, and those that need workers.
     pin_memory: bool
-    prefetch_factor: int | None
-    start_method: str | None
+    for_workers: dict[str, Any]
 
 
 class Feed(ABC, DataLoaderStateMixin):  # type: ignore[misc]
@@ -41,8 +40,7 @@ class Feed(ABC, DataLoaderStateMixin):  # type: ignore[misc]
         self.batch_size = options.batch_size
         self.gradient_state = GradientState()
         self.epoch = 0
-        #: The batch that was handed out last, and the sum of the ``counts`` of all that were.
-        self.current: Loaded | None = None
+        #: The sum of the ``counts`` of all batches that were handed out.
         self.counts: Counter[str] = Counter()
 
     @abstractmethod
@@ -66,7 +64,6 @@ class Feed(ABC, DataLoaderStateMixin):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[Batch]:
         for loaded in self.steps() if self.options.collate.is_training else self._with_end_marked():
-            self.current = loaded
             self.counts.update(loaded.counts)
             yield loaded.batch
 
@@ -84,20 +81,11 @@ class Feed(ABC, DataLoaderStateMixin):  # type: ignore[misc]
             self.end()
 
     def _in_workers(self, items: torch.utils.data.Dataset, workers: int) -> Iterable[Any]:
-        options = self.options
-        loader: Iterable[Any] = DataLoader(
-            items,
-            batch_size=None,
-            collate_fn=_unchanged,
-            num_workers=workers,
-            pin_memory=options.pin_memory,
-            prefetch_factor=options.prefetch_factor if workers else None,
-            multiprocessing_context=options.start_method if workers else None,
-            # With the global generator, a resume would change what dropout draws.
-            generator=torch.Generator().manual_seed(
-                options.seed + options.ranks.count * self.epoch + options.ranks.rank
-            ),
-        )
+        options, ranks = self.options, self.options.ranks
+        # With the global generator, a resume would change what dropout draws.
+        generator = torch.Generator().manual_seed(options.seed + ranks.count * self.epoch + ranks.rank)
+        more = {"pin_memory": options.pin_memory, "generator": generator, **(options.for_workers if workers else {})}
+        loader: Iterable[Any] = DataLoader(items, batch_size=None, collate_fn=_unchanged, num_workers=workers, **more)
         return loader
 
     def _check_ranks_agree(self, identity: object) -> None:

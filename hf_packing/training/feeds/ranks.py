@@ -1,6 +1,6 @@
-"""What the ranks tell each other, and how those with batches to spare feed those that have none."""
+"""Keeping ranks in step: what they tell each other, and what one gets when it has run out of data."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar
@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
-from hf_packing.training.even_steps import device_of
-from hf_packing.training.feeds.batches import Loaded
+from hf_packing.core import columns as c
+from hf_packing.core.errors import SetupError
+from hf_packing.training.batches.layout import Row
+from hf_packing.training.feeds.collate import Loaded, without_labels
 
 _T = TypeVar("_T")
 
@@ -21,6 +23,8 @@ class Ranks:
     process: int = 0
     processes: int = 1
     together: int = 1
+    #: By default, all processes.
+    group: "distributed.ProcessGroup | None" = None
 
     @property
     def rank(self) -> int:
@@ -35,14 +39,14 @@ class Ranks:
         if self.processes == 1:
             return [value]
         values = [value] * self.processes
-        distributed.all_gather_object(values, value)
+        distributed.all_gather_object(values, value, self.group)
         return values[self._lane :: self.together]
 
     def poll(self, number: int) -> list[int]:
         """``gather`` for a small number, in one exchange."""
-        numbers = torch.zeros(self.processes, dtype=torch.int32, device=device_of(None))
+        numbers = torch.zeros(self.processes, dtype=torch.int32, device=device_of(self.group))
         numbers[self.process] = number
-        distributed.all_reduce(numbers)
+        distributed.all_reduce(numbers, group=self.group)
         return list(numbers[self._lane :: self.together].tolist())
 
     def send(self, loaded: Loaded, rank: int) -> None:
@@ -59,8 +63,8 @@ class Ranks:
         return self.process % self.together
 
 
-def evenly_shared(own: Iterator[Loaded], ranks: Ranks) -> Iterator[Loaded]:
-    """The batches of all ranks, as many on each. Only in the very last step may a rank be idle."""
+def rebalance_batches(own: Iterator[Loaded], ranks: Ranks) -> Iterator[Loaded]:
+    """Yield equally many batches on each rank. Every rank must call it. Only in the last step may one be idle."""
     if ranks.count == 1:
         yield from own
         return
@@ -89,3 +93,52 @@ def evenly_shared(own: Iterator[Loaded], ranks: Ranks) -> Iterator[Loaded]:
             for rank in needy:
                 ranks.send(mine, rank)
         yield mine
+
+
+def even_steps(loader: Iterable[Row], *, group: "distributed.ProcessGroup | None" = None) -> Iterable[Row]:
+    """The loader's batches, then idle ones for as long as any rank still has data.
+
+    An idle batch repeats the last one with every label -100. Its loss and gradients are zero, not NaN.
+    Every rank of ``group`` must iterate it. Without a process group, it changes nothing.
+    """
+    return _EvenSteps(loader, group)
+
+
+@dataclass
+class _EvenSteps:
+    """An iterable, so that it can be gone through once for each epoch."""
+
+    loader: Iterable[Row]
+    group: "distributed.ProcessGroup | None"
+
+    def __iter__(self) -> Iterator[Row]:
+        if not (distributed.is_available() and distributed.is_initialized()):
+            yield from self.loader
+            return
+        ranks = Ranks(distributed.get_rank(self.group), distributed.get_world_size(self.group), group=self.group)
+        batches, last, is_first = iter(self.loader), None, True
+        while True:
+            batch = next(batches, None)
+            if batch is not None and (not isinstance(batch, Mapping) or not torch.is_tensor(batch.get(c.LABELS))):
+                raise SetupError(
+                    "even_steps needs batches that are dicts with a `labels` tensor, as the collators give"
+                )
+            has_batch = ranks.poll(batch is not None)
+            if not any(has_batch):
+                return
+            if is_first and not all(has_batch):  # a rank with no data at all needs a batch to idle on
+                is_donor = ranks.rank == has_batch.index(True)
+                lent = {k: v.cpu() if torch.is_tensor(v) else v for k, v in (batch or {}).items() if is_donor}
+                last = ranks.gather(lent)[has_batch.index(True)]
+            is_first = False
+            last = last if batch is None else dict(batch)  # a copy, since the caller may pop from the batch
+            yield without_labels(last or {}) if batch is None else batch
+
+
+def device_of(group: "distributed.ProcessGroup | None") -> torch.device:
+    """Where the group's backend wants its tensors: the CPU if it can, or else this rank's accelerator."""
+    kinds = [pair.split(":")[0] for pair in distributed.get_backend_config(group).split(",")]
+    if "cpu" in kinds:
+        return torch.device("cpu")
+    bound = (group or distributed.group.WORLD).bound_device_id
+    return bound or torch.device(kinds[0], torch.get_device_module(kinds[0]).current_device())

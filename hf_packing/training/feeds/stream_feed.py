@@ -23,10 +23,11 @@ from hf_packing.compat.stage import Node
 from hf_packing.core.errors import SetupError
 from hf_packing.executors.stream.origin import identity_of
 from hf_packing.executors.stream.reader import Place, Reader, first_rows
+from hf_packing.stored.checkpoint import REPLAYS
 from hf_packing.stored.migrations import Stored
-from hf_packing.training.feeds.batches import Loaded
+from hf_packing.training.feeds.collate import Loaded
 from hf_packing.training.feeds.feed import Feed, FeedOptions
-from hf_packing.training.feeds.ranks import evenly_shared
+from hf_packing.training.feeds.ranks import rebalance_batches
 
 
 class StreamFeed(Feed):
@@ -74,7 +75,7 @@ class StreamFeed(Feed):
             if number > first_pass:
                 self._position = self._start_of(self.epoch, number)
             has_batches = False
-            for loaded in evenly_shared(self._own_batches(number), self.options.ranks):
+            for loaded in rebalance_batches(self._own_batches(number), self.options.ranks):
                 has_batches = True
                 yield loaded
             if not has_batches and number > first_pass:
@@ -118,7 +119,8 @@ class _Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         worker, size = torch.utils.data.get_worker_info(), self.options.batch_size
         number = (self.first + (worker.id if worker else 0)) % len(self.nodes)
         reported = self.places[number]
-        with closing(Reader(self.nodes[number], reported, by_row=True)) as reader:
+        replays = bool(reported and reported.get(REPLAYS))
+        with closing(Reader(self.nodes[number], reported, by_row=True, needs_same_rows=replays)) as reader:
             while len(rows := reader.read(size)) >= (size if self.options.drop_last else 1):
                 place = reader.place()
                 yield number, self.options.collate(rows, (*self.seed, number, reader.row)), _changes(place, reported)

@@ -1,7 +1,7 @@
-"""What running a model has shown about it."""
+"""What running a model has shown about it, and what it has been asked to do."""
 
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 
 
 class Method(StrEnum):
@@ -23,8 +23,8 @@ class Behaviour:
     causal: bool
     #: Positions count from the padding token's id, as RoBERTa's do.
     counts_from_padding: bool = False
-    #: What is enough if the model is not prepared: "positions", "mask", or nothing.
-    unprepared: str | None = None
+    #: It keeps examples apart by their positions, even if it is not prepared.
+    finds_examples: bool = False
     #: It gives the same outputs on a tree of prefixes.
     shares_prefixes: bool = False
     #: In a batch that is padded on the left, it counts positions from the row's start and not from the example's.
@@ -33,15 +33,27 @@ class Behaviour:
     skips_untrained: bool = False
 
 
+class Sharing(Enum):
+    """Where a prefix that examples have in common is computed once."""
+
+    NEVER = auto()
+    #: Padded batches stay as they are. Both this and the next share only where it pays and is exact.
+    IN_PACKS = auto()
+    IN_ANY_BATCH = auto()
+    ALWAYS = auto()
+
+    def in_any_batch(self) -> "Sharing":
+        return Sharing.IN_ANY_BATCH if self == Sharing.IN_PACKS else self
+
+
 @dataclass
 class Options:
-    """What the user, or a prepared trainer, has asked of one model."""
+    """What a prepared model may leave out."""
 
-    #: None shares where that pays and is exact.
-    share_prefixes: bool | None = None
-    #: Whether a padded batch's padding is left out even if nothing in it is shared.
-    skip_padding: bool = False
-    #: Whether the trainer's loss is the sum of TRL's log-probabilities, so that loss weights can scale those.
-    sums_log_probs: bool = False
-    #: Whether padded batches may share too. A collator, which prepares a model unasked, leaves them as they are.
-    shares_padded: bool = False
+    sharing: Sharing = Sharing.IN_PACKS
+    #: Padding is not computed, nor is TRL's output layer at positions that are not trained.
+    skips_unused: bool = False
+    #: A tree of prefixes is used if it leaves out this share of the tokens. Below it, gathering costs what is saved.
+    least_saving: float = 0.05
+    #: For a comparison: the model runs every batch as if it were not prepared, except that it applies loss weights.
+    is_bypassed: bool = False

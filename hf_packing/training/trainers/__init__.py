@@ -1,1 +1,1 @@
-"""What `prepare` does to a trainer."""
+"""What a prepared trainer does, and how our data prepares one."""

@@ -1,48 +1,29 @@
 """A prepared trainer's run: its feed's position in each checkpoint, and its figures in the logs."""
 
 import json
+import shutil
 import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import Trainer, TrainerCallback
 
-from hf_packing.compat.trainer import BEGIN_TRAINING, SAVE_ON_EVERY_RANK, add_callback, load_with, override
 from hf_packing.core.errors import DataError, SetupError, printable
 from hf_packing.executors.stream.reader import as_text
-from hf_packing.stored.checkpoint import feed_state, feed_state_name, read_feed_state
+from hf_packing.stored.checkpoint import feed_state, feed_state_name, read_feed_state, without_tokens
 from hf_packing.stored.migrations import Stored
-from hf_packing.training.collators.rows import Batch
-from hf_packing.training.feeds.batches import SOURCE, IdleBatch
+from hf_packing.training.feeds.collate import SOURCE
+from hf_packing.training.feeds.dataset_feed import STORED_EPOCH, DatasetFeed
 from hf_packing.training.feeds.feed import Feed
-from hf_packing.training.trainers.loaders import feed_for
 
 _TO_GO_ON = "To go on without the place in the data, pass ignore_data_skip=True"
+#: Beside the checkpoints. ``Trainer`` uploads nothing whose name begins with an underscore.
+_NOT_UPLOADED = "_hf_packing"
 
 
-def attach(trainer: Trainer) -> None:
-    run = _Run(trainer)
-    load_with(trainer, feed_for)
-    override(trainer, BEGIN_TRAINING, run.begin)
-    override(trainer, "get_resumed_dataloader", run.resumed_loader)
-    override(trainer, SAVE_ON_EVERY_RANK, run.save)
-    override(trainer, "log", run.log)
-    override(trainer, "compute_loss", _nothing_if_idle)
-    add_callback(trainer, run)
-
-
-def _nothing_if_idle(
-    compute_loss: Callable[..., Any], model: torch.nn.Module, inputs: Batch, *more: Any, **keywords: Any
-) -> Any:
-    """A classifier's labels cannot be switched off, and a router adds a loss of its own."""
-    loss = compute_loss(model, inputs, *more, **keywords)
-    return loss * 0 if isinstance(inputs, IdleBatch) and torch.is_tensor(loss) else loss
-
-
-class _Run(TrainerCallback):  # type: ignore[misc]
+class Run(TrainerCallback):  # type: ignore[misc]
     """Does nothing while the trainer has a loader of its own."""
 
     def __init__(self, trainer: Trainer) -> None:
@@ -71,9 +52,20 @@ class _Run(TrainerCallback):  # type: ignore[misc]
 
     def save(self, save: Callable[[str], None], folder: str) -> None:
         save(folder)
-        if self.feed is not None:
-            state = feed_state(self._settings(self.feed), self.position, self.counts)
-            Path(folder, feed_state_name(self.trainer.args.process_index)).write_text(as_text(state), encoding="utf-8")
+        if self.feed is None:
+            return
+        state = feed_state(self._settings(self.feed), self.position, self.counts)
+        path = Path(folder, feed_state_name(self.trainer.args.process_index))
+        # A stream's position holds the rows that it has read ahead, which must not leave with the model.
+        if self.position is not None and self.trainer.args.hub_strategy in ("checkpoint", "all_checkpoints"):
+            aside = _aside(path)
+            aside.parent.mkdir(parents=True, exist_ok=True)
+            aside.write_text(as_text(state), encoding="utf-8")
+            for other in aside.parent.parent.iterdir():
+                if not path.parent.with_name(other.name).exists():  # its checkpoint has been rotated out
+                    shutil.rmtree(other, ignore_errors=True)
+            state = without_tokens(state)
+        path.write_text(as_text(state), encoding="utf-8")
 
     def log(self, log: Callable[..., None], logs: dict[str, float], *more: Any, **keywords: Any) -> None:
         if self.feed is not None and "loss" in logs:  # which every rank logs, at the end of a step
@@ -116,13 +108,13 @@ class _Run(TrainerCallback):  # type: ignore[misc]
     def _load(self, feed: Feed, folder: Path) -> None:
         path, first = (folder / feed_state_name(process) for process in (self.trainer.args.process_index, 0))
         if not path.exists() and not first.exists():
-            epochs = self.trainer.state.epoch or 0
-            # Without `prepare`, a Dataset's first epoch has the same batches, and a later one has not.
-            if feed.position() is not None or (epochs > 1 and epochs % 1):
-                raise SetupError(f"{folder} holds no state of the data: it is not from a prepared trainer. {_TO_GO_ON}")
-            return
+            return self._load_without_state(feed, folder)
         try:
             stored = json.loads((path if path.exists() else first).read_text(encoding="utf-8"))
+            whole = json.loads(_aside(path).read_text(encoding="utf-8")) if _aside(path).exists() else stored
+            stored = whole if without_tokens(whole) == stored else stored
+            if isinstance(feed, DatasetFeed):
+                feed.stored_epoch = stored["settings"].get(STORED_EPOCH)
             changes, self.position, self.counts = read_feed_state(stored, self._settings(feed))
         except (json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
             raise DataError(f"{path} is damaged: {error!r}. Resume from an earlier checkpoint") from error
@@ -132,3 +124,24 @@ class _Run(TrainerCallback):  # type: ignore[misc]
             raise DataError(f"{path} is missing, so the checkpoint is not whole: resume from an earlier one")
         feed.counts = self.counts.copy()
         feed.resume(self.position, 0)
+
+    def _load_without_state(self, feed: Feed, folder: Path) -> None:
+        """A ``Dataset``'s place follows from the number of steps, unless that epoch was packed afresh."""
+        state = self.trainer.state
+        epoch, part = divmod(state.epoch or 0, 1)
+        if isinstance(feed, DatasetFeed) and not (epoch and part):
+            return
+        if not any(folder.glob("rng_state*")):
+            raise SetupError(
+                f"{folder} holds no state of the data: it was saved with save_only_model=True. {_TO_GO_ON}"
+            )
+        if not isinstance(feed, DatasetFeed) or any("fill" in entry for entry in state.log_history):
+            raise SetupError(
+                f"{folder} holds no state of the data: the file was removed, or the trainer was not prepared. "
+                + _TO_GO_ON
+            )
+        feed.stored_epoch = int(epoch)
+
+
+def _aside(path: Path) -> Path:
+    return path.parent.parent / _NOT_UPLOADED / path.parent.name / path.name

@@ -1,0 +1,108 @@
+"""Where the examples of a batch are. Our collators say it in ``segment_ids``; ``infer_segments`` is for all others."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from hf_packing.core import columns as c
+from hf_packing.core.errors import IsolationError
+from hf_packing.core.ragged import Ints, ranges
+
+Row = Mapping[str, Any]
+#: The arguments of a model's ``forward``: tensors, and a few numbers and flags.
+Batch = dict[str, Any]
+
+#: For each token, the number of its example within its row, from 1. Padding is 0.
+SEGMENT_IDS = "segment_ids"
+#: The same for the targets of an encoder-decoder.
+TARGET_SEGMENT_IDS = "target_segment_ids"
+
+
+@dataclass
+class Layout:
+    """The first token and the length of each example, with the rows of the batch laid end to end."""
+
+    shape: tuple[int, int]
+    starts: Ints
+    lengths: Ints
+
+    @classmethod
+    def of(cls, segments: torch.Tensor) -> "Layout":
+        numbers = segments.cpu().numpy()
+        starts = np.flatnonzero(np.diff(numbers, prepend=-1))
+        lengths = np.diff(starts, append=numbers.size)
+        is_real = numbers.ravel()[starts] > 0
+        return cls(numbers.shape, starts[is_real], lengths[is_real])
+
+    def lengths_with_padding(self) -> Ints:
+        """For a kernel whose boundaries must cover every token: each run of padding counts as an example."""
+        return np.diff(np.unique([0, *self.starts, *(self.starts + self.lengths), self.shape[0] * self.shape[1]]))
+
+    def per_token(self, values: Ints, padding: int = 0) -> torch.Tensor:
+        """From a value for each real token to a tensor in the batch's shape."""
+        spread = np.full(self.shape[0] * self.shape[1], padding, np.int64)
+        spread[ranges(self.starts, self.lengths)] = values
+        return torch.from_numpy(spread).view(self.shape)
+
+    def positions(self, first: int) -> torch.Tensor:
+        return self.per_token(ranges(first, self.lengths), first)
+
+    def example_lengths(self) -> torch.Tensor:
+        """For each token, the length of its example."""
+        return self.per_token(np.repeat(self.lengths, self.lengths), 1)
+
+    def split(self, values: torch.Tensor) -> list[torch.Tensor]:
+        """From (rows, width, ...) to one (length, ...) for each example."""
+        flat = values.flatten(0, 1)
+        return [flat[start : start + length] for start, length in zip(self.starts, self.lengths, strict=True)]
+
+
+def infer_segments(batch: Row, shape: Sequence[int]) -> torch.Tensor:
+    """For another collator's batch: an example begins where positions do not rise, and padding is what is masked."""
+    positions, mask = batch.get(c.POSITION_IDS), padding_mask(batch)
+    if positions is None:
+        return torch.ones(shape, dtype=torch.long) if mask is None else mask.long()
+    positions = text_positions(positions).expand(shape[0], -1)
+    begins = torch.diff(positions, prepend=positions[:, :1]) <= 0
+    if mask is None:
+        return begins.cumsum(dim=1)
+    follows_padding = torch.diff(mask, prepend=mask[:, :1])
+    return ((begins | follows_padding) & mask).cumsum(dim=1) * mask
+
+
+def segments_of(batch: Row, name: str = c.INPUT_IDS) -> torch.Tensor:
+    """Those of ``input_ids`` or of ``labels``, as the batch declares them or else as inferred."""
+    declared = batch.get(TARGET_SEGMENT_IDS if name == c.LABELS and TARGET_SEGMENT_IDS in batch else SEGMENT_IDS)
+    return infer_segments(batch, batch[name].shape) if declared is None else declared
+
+
+def locate_examples(tokens: torch.Tensor, examples: Sequence[Ints]) -> Layout:
+    """Find each example's tokens in a batch, in order, however a collator has padded or joined them."""
+    flat, position, starts = tokens.flatten().cpu().numpy(), 0, []
+    for wanted in examples:
+        candidates = position + np.flatnonzero(flat[position:] == wanted[0])
+        start = next((int(i) for i in candidates if np.array_equal(flat[i : i + len(wanted)], wanted)), None)
+        if start is None:
+            raise IsolationError("the collator cut or changed the tokens of an example")
+        starts.append(start)
+        position = start + len(wanted)
+    return Layout(tokens.shape, np.array(starts), np.array([len(example) for example in examples]))
+
+
+def padding_mask(batch: Row) -> torch.Tensor | None:
+    """True at real tokens. None if the batch has no mask with one value for each token."""
+    mask = batch.get(c.ATTENTION_MASK)
+    return mask != 0 if isinstance(mask, torch.Tensor) and mask.ndim == 2 else None
+
+
+def text_positions(positions: torch.Tensor) -> torch.Tensor:
+    """Positions for images are (4, rows, width): those of the text, and three for the rotary embedding."""
+    return positions[0] if positions.ndim == 3 else positions
+
+
+def has_token_labels(batch: Row) -> bool:
+    labels = batch.get(c.LABELS)
+    return isinstance(labels, torch.Tensor) and labels.ndim == 2 and not labels.is_floating_point()

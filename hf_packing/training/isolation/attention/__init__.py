@@ -1,0 +1,1 @@
+"""Attention for each example by itself, in packs and in trees of shared prefixes."""

@@ -1,0 +1,1 @@
+"""The functions that `prepare` puts in front of a model's `forward` methods."""

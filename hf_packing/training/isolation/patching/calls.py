@@ -1,0 +1,121 @@
+"""What a prepared decoder or encoder does with a call: keep its examples apart, or run its tree of prefixes."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from hf_packing.core import columns as c
+from hf_packing.core.errors import IsolationError, SetupError
+from hf_packing.training.batches.layout import SEGMENT_IDS, Batch, padding_mask
+from hf_packing.training.isolation.attention.dispatch import Call, current_call, running
+from hf_packing.training.isolation.attention.kernels import FLASH_ARGUMENTS
+from hf_packing.training.isolation.behaviour import Method
+from hf_packing.training.isolation.groups import PaddedGroups, call_in_groups, groups_for, join_outputs
+from hf_packing.training.isolation.patching.forwards import Forward, without
+from hf_packing.training.isolation.patching.layers import CALL, ROW_LENGTHS, has_neftune, rotary_layers_in, with_noise
+from hf_packing.training.isolation.patching.losses import HeadLoss
+from hf_packing.training.isolation.patching.triage import Triage, has_own_mask
+
+_BOUNDARIES = (*FLASH_ARGUMENTS, "seq_idx")
+
+
+class Calls:
+    """In front of the model, its backbone, and any model between them. Trainers call each of these directly."""
+
+    def __init__(self, triage: Triage, loss: HeadLoss) -> None:
+        self.triage = triage
+        self.loss = loss
+        #: While this is a list, the hidden states of each call's real tokens are added to it.
+        self.recorded: list[torch.Tensor] | None = None
+
+    def run_head(self, module: PreTrainedModel, forward: Forward, inputs: Batch) -> Any:
+        call = self._outer_call() or self.triage.call_for(module, inputs)
+        if call.has_packs and not call.is_past_head:
+            # Only a router's loss reads the head's mask, to leave the padding out.
+            inputs[c.ATTENTION_MASK] = (call.segments > 0).long()
+            inputs.setdefault(c.POSITION_IDS, call.positions)
+        if call.segments is not None and self.triage.behaviour.causal:
+            inputs["use_cache"] = False
+        with running(call):
+            return self.loss(module, forward, inputs, call)
+
+    def run_body(self, is_backbone: bool, module: PreTrainedModel, forward: Forward, inputs: Batch) -> Any:
+        if inputs.get(c.LOSS_WEIGHTS) is not None:
+            raise SetupError("this call goes past the model's head, so its loss_weights would be lost: call the model")
+        call = self._outer_call() or self.triage.call_for(module, inputs)
+        inputs.pop(SEGMENT_IDS, None)
+        was_past_head, call.is_past_head = call.is_past_head, True
+        try:
+            with running(call):
+                if was_past_head:
+                    return self._run(is_backbone, module, forward, inputs, call)
+                return self._run_for_head(is_backbone, module, forward, inputs, call)
+        finally:
+            call.is_past_head = was_past_head
+
+    def _outer_call(self) -> Call | None:
+        call = current_call()
+        return call if call is not None and call.config is self.triage.config else None
+
+    def _run_for_head(self, is_backbone: bool, module: Any, forward: Forward, inputs: Batch, call: Call) -> Any:
+        """The first module beneath the head takes and gives the batch's own shape, whatever runs inside."""
+        real = None if self.recorded is None else padding_mask(inputs)
+        if call.segments is not None and inputs.get(c.INPUT_IDS) is not None and has_neftune(module):
+            width = torch.full(call.layout.shape, call.layout.shape[1])
+            inputs[ROW_LENGTHS] = call.layout.example_lengths() if call.has_packs else width
+            forward = partial(with_noise, module, forward)
+        run = partial(self._run, is_backbone, module, forward, call=call)
+        outputs = run(inputs) if call.tree is None else _run_on_tree(run, inputs, call)
+        if self.recorded is not None and getattr(outputs, "last_hidden_state", None) is not None:
+            states = outputs.last_hidden_state
+            states = states[real.to(states.device)] if real is not None and real.shape == states.shape[:2] else states
+            self.recorded.append(states.flatten(0, -2))
+        if call.head_places is not None:
+            states = outputs.last_hidden_state.flatten(0, 1)
+            outputs["last_hidden_state"] = states.index_select(0, call.head_places.to(states.device))[None]
+        return outputs
+
+    def _run(self, is_backbone: bool, module: Any, forward: Forward, inputs: Batch, call: Call) -> Any:
+        if call.segments is None:
+            return forward(**inputs)
+        if self.triage.behaviour.causal:
+            inputs["use_cache"] = False
+        if call.tree is None and not has_own_mask(inputs):
+            # Without a mask, transformers moves the model's rule to each example's start, but not an image's block.
+            inputs[c.ATTENTION_MASK] = torch.ones_like(call.positions) if call.has_images else None
+        if not is_backbone:
+            return forward(**inputs)
+        limit, is_by_layer = self.triage.rope_limit, call.method == Method.LAYERS
+        is_mixed = limit is not None and call.has_packs and not (is_by_layer and rotary_layers_in(module))
+        if is_mixed and call.layout.lengths.max() > limit:
+            raise IsolationError(
+                f"an example of over {limit} tokens changes this model's rotary frequencies for the others in its "
+                f"pack: give the template max_length={limit}"
+            )
+        if not is_by_layer:
+            return self._run_on_rows(module, forward, inputs, call)
+        if inputs.get(c.POSITION_IDS) is None:  # the model's head did not pass them on
+            inputs[c.POSITION_IDS] = call.positions
+        return forward(**{**without(inputs, *_BOUNDARIES), CALL: call} if self.triage.has_mixers else inputs)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _run_on_rows(self, backbone: PreTrainedModel, forward: Forward, inputs: Batch, call: Call) -> Any:
+        groups = PaddedGroups(call.layout, groups_for(backbone, call.layout, call.method))
+        rows = without(inputs, c.POSITION_IDS, c.ATTENTION_MASK, *_BOUNDARIES, "return_dict")
+        with_mask = call.method == Method.PADDED and not self.triage.behaviour.causal
+        with running(Call(call.config)):
+            outputs = call_in_groups(forward, rows, groups, with_mask)
+        return outputs.to_tuple() if inputs.get("return_dict") is False else outputs
+
+
+def _run_on_tree(run: Forward, inputs: Batch, call: Call) -> Any:
+    tree: Any = call.tree
+    per_token = (c.INPUT_IDS, "inputs_embeds", ROW_LENGTHS)
+    nodes = {name: tree.compress(inputs[name]) for name in per_token if inputs.get(name) is not None}
+    nodes[c.POSITION_IDS] = tree.compress(call.positions)
+    # Given a mask, transformers does not take the jumps in these positions for the starts of examples.
+    nodes[c.ATTENTION_MASK] = torch.ones_like(nodes[c.POSITION_IDS])
+    outputs = join_outputs([run(without(inputs, *FLASH_ARGUMENTS, "return_dict") | nodes)], [(1, len(tree))], tree.join)
+    return outputs.to_tuple() if inputs.get("return_dict") is False else outputs

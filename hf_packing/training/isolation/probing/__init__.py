@@ -1,0 +1,1 @@
+"""Finding out what a model needs, by running it."""

@@ -1,0 +1,65 @@
+"""Our data prepares the trainer that it is given to. ``compat/patches.py`` puts these around the trainers' methods."""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from transformers import Trainer
+
+from hf_packing.compat.trainer import Loading, kept_columns
+from hf_packing.core import columns as c
+from hf_packing.core.errors import SetupError
+from hf_packing.training.collators.rows import COLUMNS_READ
+from hf_packing.training.trainers.adapter import TrainerAdapter, has_own_loss
+from hf_packing.training.trainers.data import contents_of, is_default_collator, is_our_collator, is_stock_collator
+from hf_packing.training.trainers.loading import uses_packed_collator
+
+
+def init_trainer(init: Callable[..., None], trainer: Trainer, /, *arguments: Any, **keywords: Any) -> None:
+    init(trainer, *arguments, **keywords)
+    held_out = trainer.eval_dataset.values() if isinstance(trainer.eval_dataset, Mapping) else [trainer.eval_dataset]
+    if any(_asks_for_preparing(trainer, dataset) for dataset in (trainer.train_dataset, *held_out)):
+        TrainerAdapter(trainer)
+
+
+def make_loader(make: Callable[..., Any], trainer: Trainer, /, *arguments: Any, **keywords: Any) -> Any:
+    loading = Loading.of(inspect.signature(make).bind(trainer, *arguments, **keywords).arguments)
+    make_theirs, adapter = partial(make, trainer, *arguments, **keywords), getattr(trainer, "hf_packing_adapter", None)
+    if adapter is None and _asks_for_preparing(trainer, loading.dataset):
+        adapter = TrainerAdapter(trainer)
+    if adapter is None:
+        return make_theirs()
+    adapter.restore()
+    return adapter.loading.loader(loading, make_theirs)
+
+
+def prepare_for_sft(prepare: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """``SFTTrainer`` would cut rows at its ``max_length`` or pack them again, and lose whatever lies beside the ids."""
+    call = inspect.signature(prepare).bind(*arguments, **keywords)
+    given = call.arguments
+    contents = contents_of(given["dataset"])
+    has_only_lengths = not contents.is_marked and c.LOSS_WEIGHTS not in contents.columns  # as TRL's own packs have
+    if contents.has_buckets:
+        return given["dataset"]
+    if contents.needs_our_collator and (given["packing"] or not has_only_lengths):
+        if given["packing"] and not contents.has_packs:
+            raise SetupError("packing=True would lose the rows' loss_weights and images: use dataset.pack(max_length)")
+        given["args"], given["packing"] = copy.copy(given["args"]), False
+        given["args"].max_length = None
+    return prepare(*call.args, **call.kwargs)
+
+
+def _asks_for_preparing(trainer: Trainer, dataset: Any) -> bool:
+    contents, collator = contents_of(dataset), trainer.data_collator
+    if uses_packed_collator(trainer) or (contents.is_ours and contents.is_marked):
+        return True
+    if is_our_collator(collator):
+        return not contents.columns.isdisjoint(COLUMNS_READ - {c.ATTENTION_MASK})
+    if not contents.is_ours:
+        return c.ENCODED_WITH in contents.columns and is_default_collator(collator)
+    # The columns may be the user's own. They are ours if nothing else would read them.
+    if trainer.args.remove_unused_columns:
+        return not (contents.columns & {c.SEQ_LENGTHS, c.LOSS_WEIGHTS}) <= set(kept_columns(trainer))
+    return is_stock_collator(collator) and not has_own_loss(trainer, trainer.compute_loss)

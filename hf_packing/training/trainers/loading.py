@@ -1,0 +1,148 @@
+"""The collator and the loader that a prepared trainer gets for each dataset."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from datasets import Dataset, IterableDataset
+from transformers import Trainer
+
+from hf_packing.compat.trainer import KEPT_COLUMNS, Loading, kept_columns
+from hf_packing.core import columns as c
+from hf_packing.core.errors import IsolationError
+from hf_packing.training.collators.packed import CUTS_FLASH_BOUNDARIES, PackedCollator
+from hf_packing.training.collators.rows import COLUMNS_READ
+from hf_packing.training.feeds.collate import Collate
+from hf_packing.training.feeds.dataset_feed import DatasetFeed
+from hf_packing.training.feeds.feed import FeedOptions
+from hf_packing.training.feeds.ranks import Ranks
+from hf_packing.training.feeds.stream_feed import StreamFeed
+from hf_packing.training.isolation.model_parts import unwrap
+from hf_packing.training.isolation.patching.install import installation_of
+from hf_packing.training.isolation.probing.running import setting
+from hf_packing.training.trainers import data
+from hf_packing.transforms.mix import warn_of_lost_schedule
+
+#: ``PaddingCollator`` passes on no other arguments of a model.
+_PLAIN_COLUMNS = {c.INPUT_IDS, c.ATTENTION_MASK, c.TOKEN_TYPE_IDS, c.LABELS, "label"}
+_FOR_WORKERS = ("prefetch_factor", "multiprocessing_context")
+
+
+def uses_packed_collator(trainer: Trainer) -> bool:
+    """Whether it has one, or may have the one that was made for its model inside a function or a loader of its own."""
+    if data.is_our_collator(trainer.data_collator):
+        return isinstance(trainer.data_collator, PackedCollator)
+    installation, own_loader = installation_of(trainer.model), type(trainer).get_train_dataloader
+    may_hide_it = not data.is_stock_collator(trainer.data_collator) or own_loader is not Trainer.get_train_dataloader
+    return installation is not None and bool(installation.columns) and may_hide_it
+
+
+class DataLoading:
+    """For one trainer. ``prepare_models`` is told whether the rows cannot do without a prepared model."""
+
+    def __init__(self, trainer: Trainer, prepare_models: Callable[[bool], None], takes_over: bool) -> None:
+        self.trainer = trainer
+        self.prepare_models = prepare_models
+        #: False for a trainer whose rows are of a kind of its own.
+        self.takes_over = takes_over
+        #: The collator that the trainer came with, and those that stand in for it, by model and kind of rows.
+        self.given: Any = trainer.data_collator
+        self._made: dict[tuple[int, bool, bool], Any] = {}
+        self.training_rows = data.contents_of(trainer.train_dataset)
+        trainer.data_collator = self._collator_for(self.training_rows)
+
+    def undo(self) -> None:
+        if self.trainer.data_collator in self._made.values():
+            self.trainer.data_collator = self.given
+
+    def loader(self, loading: Loading, make_theirs: Callable[[], Any]) -> Any:
+        trainer, contents = self.trainer, data.contents_of(loading.dataset)
+        collator = self._collator_for(contents)
+        if not self.takes_over:
+            return make_theirs()
+        if loading.is_training:
+            self.training_rows, trainer.data_collator = contents, collator
+        with setting(trainer, data_collator=collator):
+            if contents.has_packs or isinstance(collator, PackedCollator):
+                self._refuse_cutting(contents)
+            needs_columns = contents.needs_our_collator or data.is_our_collator(collator)
+            needs_columns = needs_columns or contents.has_buckets or uses_packed_collator(trainer)
+            theirs = kept_columns(trainer)
+            added = self._columns_read() - set(theirs) if needs_columns else set()
+            if not self._can_feed(loading, needs_columns):
+                with setting(trainer, **{KEPT_COLUMNS: [*theirs, *added]}):
+                    return make_theirs()
+        columns, added = ({*theirs, *added}, added) if trainer.args.remove_unused_columns else (None, set())
+        is_foreign, pack_length = not data.is_our_collator(collator), contents.made_with.get("max_length")
+        options = self._options(
+            loading, Collate(collator, is_foreign, columns, added, loading.is_training, pack_length)
+        )
+        if isinstance(loading.dataset, IterableDataset):
+            return StreamFeed(loading.dataset, options)
+        is_shuffled = loading.is_training and trainer.args.train_sampling_strategy != "sequential"
+        if is_shuffled and isinstance(loading.dataset, Dataset):
+            warn_of_lost_schedule(loading.dataset, "the trainer", 'pass train_sampling_strategy="sequential"')
+        return DatasetFeed(loading.dataset, options, loading.make_sampler if loading.is_training else None)
+
+    def _collator_for(self, contents: data.Contents) -> Any:
+        trainer = self.trainer
+        if trainer.data_collator not in self._made.values():  # the user may have set another
+            self.given = trainer.data_collator
+        has_weights = c.LOSS_WEIGHTS in contents.columns
+        self.prepare_models(self.takes_over and (contents.has_packs or has_weights or uses_packed_collator(trainer)))
+        is_needed = contents.needs_our_collator and data.is_stock_collator(self.given)
+        # The default collator cannot pad labels.
+        if not is_needed and (contents.is_marked or self._made) and data.is_default_collator(self.given):
+            arguments = contents.columns.intersection(kept_columns(trainer))
+            is_needed = c.INPUT_IDS in arguments and arguments <= _PLAIN_COLUMNS
+        if not is_needed or not self.takes_over:
+            return self.given
+        key = (id(unwrap(trainer.model)), contents.has_packs, c.IMAGES in contents.columns)
+        if key not in self._made:
+            self._made[key] = data.our_collator(trainer, contents, self.given)
+        return self._made[key]
+
+    def _columns_read(self) -> set[str]:
+        installation = installation_of(self.trainer.model)
+        if isinstance(self.trainer.data_collator, PackedCollator):
+            return self.trainer.data_collator.columns
+        return COLUMNS_READ | (installation.columns if installation else set())
+
+    def _refuse_cutting(self, contents: data.Contents) -> None:
+        trainer = self.trainer
+        if contents.has_packs and contents.columns.isdisjoint((c.SEQ_LENGTHS, c.POSITION_IDS)):
+            raise IsolationError(
+                "these rows are packs that have lost their boundaries: keep position_ids or seq_lengths"
+            )
+        parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+        if parallelism is not None and (parallelism.cp_enabled or parallelism.sp_enabled):
+            raise IsolationError(
+                "context parallelism cuts a pack across its examples and drops what keeps them apart; "
+                "use data parallelism or FSDP"
+            )
+        if trainer.args.n_gpu > 1 and getattr(trainer.data_collator, "is_flat", False):
+            raise IsolationError(CUTS_FLASH_BOUNDARIES)
+
+    def _can_feed(self, loading: Loading, has_our_rows: bool) -> bool:
+        trainer, dataset = self.trainer, loading.dataset
+        # Sequence parallelism cuts batches up in the loader, and XLA's ranks cannot talk through `torch.distributed`.
+        is_cut = trainer.get_cp_size() * trainer.get_sp_size() > 1
+        if is_cut or (trainer.args.world_size > 1 and not torch.distributed.is_initialized()):
+            return False
+        if isinstance(dataset, IterableDataset | torch.utils.data.IterableDataset):
+            return isinstance(dataset, IterableDataset)
+        makes_own_batches = loading.is_training and trainer.args.train_sampling_strategy == "batch_rebalance"
+        return has_our_rows and len(dataset) > 0 and not makes_own_batches
+
+    def _options(self, loading: Loading, collate: Collate) -> FeedOptions:
+        arguments = self.trainer.args
+        return FeedOptions(
+            collate,
+            Ranks(arguments.process_index, arguments.world_size, self.trainer.get_tp_size()),
+            loading.batch_size,
+            drop_last=arguments.dataloader_drop_last and loading.is_training,
+            seed=arguments.seed if arguments.data_seed is None else arguments.data_seed,
+            workers=arguments.dataloader_num_workers,
+            pin_memory=arguments.dataloader_pin_memory and arguments.device.type not in ("cpu", "mps"),
+            for_workers={name: getattr(arguments, f"dataloader_{name}") for name in _FOR_WORKERS},
+        )
