@@ -19,7 +19,7 @@ packs = hp.load_rows(options.runs).encode(template).pack(options.pack_length, sh
 print(hp.report(packs))
 
 model = AutoModelForCausalLM.from_pretrained(options.model, dtype="float32")
-trainer = hp.prepare(Trainer(model, arguments, hp.PackedCollator(model), packs))
+trainer = Trainer(model, arguments, train_dataset=packs)
 trainer.train()
 trainer.save_model()
 # The model must be prompted with the template that it was trained on.

@@ -19,6 +19,6 @@ print(hp.report(packs))
 
 model = AutoModelForImageTextToText.from_pretrained(options.model, dtype="float32")
 model.get_encoder(modality="image").requires_grad_(False)
-trainer = hp.prepare(Trainer(model, arguments, hp.PackedCollator(model, processor), packs, processing_class=processor))
+trainer = Trainer(model, arguments, train_dataset=packs, processing_class=processor)
 trainer.train()
 trainer.save_model()

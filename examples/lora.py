@@ -19,6 +19,6 @@ base = AutoModelForCausalLM.from_pretrained(options.model, dtype="float32")
 model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", r=16, target_modules="all-linear"))
 print(hp.verify(model, packs))
 
-trainer = hp.prepare(Trainer(model, arguments, hp.PackedCollator(model), packs, processing_class=template.tokenizer))
+trainer = Trainer(model, arguments, train_dataset=packs, processing_class=template.tokenizer)
 trainer.train()
 trainer.save_model()

@@ -26,6 +26,6 @@ sources = {
 packs = hp.mix(sources, {"chats": 70, "documents": 30}, seed=arguments.seed).pack(limit)
 
 model = AutoModelForCausalLM.from_pretrained(options.model, dtype="float32")
-trainer = hp.prepare(Trainer(model, arguments, hp.PackedCollator(model), packs, processing_class=tokenizer))
+trainer = Trainer(model, arguments, train_dataset=packs, processing_class=tokenizer)
 trainer.train(resume_from_checkpoint=arguments.resume_from_checkpoint)
 trainer.save_model()

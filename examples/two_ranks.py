@@ -16,6 +16,6 @@ template = hp.ChatTemplate(options.model)
 packs = rows.encode(template).pack(options.pack_length)
 
 model = AutoModelForCausalLM.from_pretrained(options.model, dtype="float32")
-trainer = hp.prepare(Trainer(model, arguments, hp.PackedCollator(model), packs, processing_class=template.tokenizer))
+trainer = Trainer(model, arguments, train_dataset=packs, processing_class=template.tokenizer)
 trainer.train(resume_from_checkpoint=arguments.resume_from_checkpoint)
 trainer.save_model()

@@ -10,7 +10,7 @@ import hf_packing as hp
 from hf_packing.cli.app import run
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {path.name: path for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]}
 
 
 def blocks(name, language):
@@ -57,8 +57,12 @@ def test_links_lead_somewhere():
             assert target.exists() and (not anchor or anchor in anchors(target)), (page, file, anchor)
 
 
+def names_in_code(text):
+    """Whole names, and only within backticks: the word "pack" in a sentence documents nothing."""
+    return set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))))
+
+
 def test_every_public_name_is_documented():
-    manual = "".join(page.read_text() for page in PAGES.values())
-    assert [
-        name for name in [*hp.__all__, *hp._NEED_TORCH] if name.strip("_") not in manual or not getattr(hp, name)
-    ] == []
+    assert names_in_code("a pack, `unpack` and `hp.pack_on_ray(x)`") == {"unpack", "hp", "pack_on_ray", "x"}
+    shown = set().union(*(names_in_code(page.read_text()) for page in PAGES.values()))
+    assert [name for name in [*hp.__all__, *hp._NEED_TORCH] if name not in shown] == []

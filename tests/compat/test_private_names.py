@@ -1,49 +1,82 @@
 """Private names of other libraries stay in `compat/`, and still exist."""
 
 import ast
+import pkgutil
 from pathlib import Path
 
-from helpers import CHATML, chat
+from datasets import Dataset
+from helpers import CHATML, chat, run_python
 from models import tiny
 
 import hf_packing
+from hf_packing.compat import patches
 from hf_packing.compat import transformers as internals
 
 PACKAGE = Path(hf_packing.__file__).parent
 #: Public, despite their underscore.
 OF_NAMED_TUPLES = {"_replace", "_asdict", "_fields"}
+#: For each file, the private names that it reads on other objects of ours.
+OF_OUR_OBJECTS = {
+    "cli/choice.py": {"_select"},
+    "io/hub/check.py": {"_stamp"},
+    "templates/preference.py": {"_example", "_variables", "_recipe", "_render"},
+    "templates/tokenizing/fast_engine.py": {"_agrees"},
+    "training/verify.py": {"_images"},
+    "transforms/encode.py": {"_takes_images", "_weighted", "_warm_up", "_meets_weights", "_stamp"},
+    "transforms/encoders.py": {"_encode_table", "_rows_of", "_select", "_output"},
+}
 
 
-def private_names(tree):
-    """Those that a module imports from elsewhere, reads as attributes, or gives to getattr."""
-    for node in ast.walk(tree):
+def private_names(source):
+    """Those that a module imports from elsewhere, or uses on anything but `self`."""
+    names = set()
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.ImportFrom) and not node.module.startswith("hf_packing"):
-            yield from [*node.module.split("."), *(alias.name for alias in node.names)]
-        elif isinstance(node, ast.Attribute):
-            yield node.attr
-        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("getattr", "hasattr"):
-            yield str(getattr(node.args[1], "value", ""))
-
-
-def own_names(tree):
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef):
-            yield node.name
-        elif isinstance(node, ast.Attribute | ast.Name) and isinstance(node.ctx, ast.Store):
-            yield node.attr if isinstance(node, ast.Attribute) else node.id
+            names |= {*node.module.split("."), *(alias.name for alias in node.names)}
+        elif isinstance(node, ast.Import):
+            names |= {part for alias in node.names for part in alias.name.split(".")}
+        elif isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls", "super()"):
+            names.add(node.attr)
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("getattr", "hasattr", "setattr"):
+            names.add(str(getattr(node.args[1], "value", "")))
+    return {name for name in names if name.startswith("_") and not name.startswith("__")} - OF_NAMED_TUPLES
 
 
 def test_no_other_folder_touches_a_private_name():
-    trees = {path: ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py") if path.parent.name != "compat"}
-    ours = OF_NAMED_TUPLES | {name for tree in trees.values() for name in own_names(tree)}
-    foreign = {
-        (path.name, name)
-        for path, tree in trees.items()
-        for name in private_names(tree)
-        if name.startswith("_") and not name.startswith("__") and name not in ours
-    }
-    assert foreign == set()
-    assert "_ex_iterable" in set(private_names(ast.parse((PACKAGE / "compat/nodes.py").read_text()))) - ours
+    paths = [path for path in PACKAGE.rglob("*.py") if path.parent.name != "compat"]
+    found = {path.relative_to(PACKAGE).as_posix(): private_names(path.read_text()) for path in paths}
+    assert {path: names for path, names in found.items() if names} == OF_OUR_OBJECTS
+
+
+def test_a_private_name_is_found_even_if_we_define_it_too():
+    assert private_names("class Ours:\n def _save(self, trainer): self._save(), trainer._save()") == {"_save"}
+
+
+def test_every_patch_is_made_and_can_be_undone():
+    import trl
+
+    def methods():
+        return [pkgutil.resolve_name(patch.theirs) for patch in patches.PATCHES]
+
+    hf_packing.prepare(tiny("llama")), trl.SFTTrainer
+    patched = methods()
+    patches.undo()
+    try:
+        assert methods() == [method.__wrapped__ for method in patched] and not hasattr(Dataset, "pack")
+    finally:
+        for when in patches.When:
+            patches.apply(when)
+    assert [method.__wrapped__ for method in methods()] == [method.__wrapped__ for method in patched]
+
+
+def test_importing_us_imports_no_trainer_and_no_torch_of_ours():
+    program = """
+        import sys
+        sys.modules["torch"] = None
+        import hf_packing
+        assert not any(name.startswith(("hf_packing.training", "transformers.trainer")) for name in sys.modules)
+    """
+    run_python(program)
 
 
 def test_the_sandbox_renders_as_transformers_does(smol):

@@ -25,7 +25,10 @@ SPREAD += ["mllama", "opt"]
 def test_a_spread_of_the_table_holds(case):
     result = model_table.run(case)
     assert result.verdict == "equal", result.detail
-    assert result.entry in ENTRIES or HEADER["transformers"] != table.release_of_transformers()
+    # Another release may rename a layer or a setting, but not change what the docs say of the type.
+    is_same_release = HEADER["transformers"] == table.release_of_transformers()
+    names = list(result.entry) if is_same_release else ["model_type", "behaviour"]
+    assert [result.entry[name] for name in names] in [[entry[name] for name in names] for entry in ENTRIES]
 
 
 def test_the_page_lists_the_table():
