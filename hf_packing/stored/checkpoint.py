@@ -1,8 +1,10 @@
 """The state of a stream's stage, of a sampler, and of a trainer's data."""
 
 import json
+import shutil
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from hf_packing.core.errors import DataError, SetupError
 from hf_packing.stored.migrations import FORMAT_VERSION, Stored, changed_options, known_and_unknown, upgraded
@@ -109,7 +111,32 @@ def feed_state(settings: Stored, position: Stored | None, counts: Counter[str]) 
     return {"format_version": FORMAT_VERSION, "settings": settings, "position": position, "counts": counts}
 
 
-def without_tokens(state: Stored) -> Stored:
+def write_feed_state(path: Path, text: str, is_uploaded: bool) -> None:
+    """A stream's position holds the rows that it has read ahead, and those must not leave with the model."""
+    public = _without_tokens(json.loads(text)) if is_uploaded else None
+    if public is not None and public["position"] is not None:
+        aside = _aside(path)
+        aside.parent.mkdir(parents=True, exist_ok=True)
+        aside.write_text(text, encoding="utf-8")
+        for other in aside.parent.parent.iterdir():
+            if not path.parent.with_name(other.name).exists():  # its checkpoint has been rotated out
+                shutil.rmtree(other, ignore_errors=True)
+    path.write_text(text if public is None else json.dumps(public), encoding="utf-8")
+
+
+def load_feed_state(path: Path) -> Stored:
+    """The whole one beside the checkpoint, if that is there and is of the same run."""
+    stored: Stored = json.loads(path.read_text(encoding="utf-8"))
+    whole: Stored = json.loads(_aside(path).read_text(encoding="utf-8")) if _aside(path).exists() else stored
+    return whole if _without_tokens(whole) == stored else stored
+
+
+def _aside(path: Path) -> Path:
+    """``Trainer`` uploads nothing whose name begins with an underscore."""
+    return path.parent.parent / "_hf_packing" / path.parent.name / path.name
+
+
+def _without_tokens(state: Stored) -> Stored:
     """A feed's state in which each reader has only its count of rows, so that a resume reads up to there again."""
     if state["position"] is None:
         return state

@@ -13,7 +13,6 @@ from hf_packing.training.isolation.patching.install import Installation, uninsta
 from hf_packing.training.isolation.prepare import prepare_model
 
 _Target = TypeVar("_Target", bound="torch.nn.Module | Trainer")
-_SHARING: dict[bool | None, Sharing] = {True: Sharing.ALWAYS, False: Sharing.NEVER}
 
 
 def prepare(target: _Target, *, share_prefixes: bool | None = None) -> _Target:
@@ -36,7 +35,9 @@ def prepare(target: _Target, *, share_prefixes: bool | None = None) -> _Target:
     for installation in _prepare_trainer(target) if isinstance(target, Trainer) else [prepare_model(target)]:
         if share_prefixes and not installation.behaviour.shares_prefixes:
             raise SetupError("this model gives other outputs if its prefixes are shared")
-        installation.options.sharing = _SHARING.get(share_prefixes, installation.options.sharing.in_any_batch())
+        options = installation.options
+        usual = Sharing.IN_ANY_BATCH if options.sharing == Sharing.IN_PACKS else options.sharing
+        options.sharing = {None: usual, True: Sharing.ALWAYS, False: Sharing.NEVER}[share_prefixes]
     return target
 
 

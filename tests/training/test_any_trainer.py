@@ -43,7 +43,7 @@ def test_the_order_of_imports_does_not_matter(tmp_path, is_first):
         import sys
         if {is_first}:
             import hf_packing
-            assert "torch" not in sys.modules or "transformers.trainer" not in sys.modules
+            assert "transformers.trainer" not in sys.modules
         from transformers import Trainer, TrainingArguments
         from trl import SFTConfig, SFTTrainer
         import hf_packing
@@ -51,7 +51,8 @@ def test_the_order_of_imports_does_not_matter(tmp_path, is_first):
         from models import ONE_SGD_STEP, examples, one_by_one, tiny, trained_once
 
         expected, packs = one_by_one(tiny("llama"), examples(), True)[2], examples().pack(64)
-        plain, sft = TrainingArguments(sys.argv[1], **ONE_SGD_STEP), SFTConfig(sys.argv[1], **ONE_SGD_STEP, max_length=9)
+        plain = TrainingArguments(sys.argv[1], **ONE_SGD_STEP)
+        sft = SFTConfig(sys.argv[1], **ONE_SGD_STEP, max_length=9)
         for kind, arguments in ((Trainer, plain), (SFTTrainer, sft)):
             trainer = kind(tiny("llama"), arguments, train_dataset=packs, processing_class=word_tokenizer("ab"))
             assert (trained_once(trainer) - expected).norm() < 1e-4 * expected.norm()
@@ -156,6 +157,14 @@ def test_other_peoples_data_is_left_alone(tmp_path):
         assert not hasattr(trainer.model, "hf_packing_installation") and "fill" not in trainer.state.log_history[0]
 
 
+def test_a_model_that_has_trained_on_packs_runs_other_data_as_before(tmp_path):
+    model, batch = tiny("llama"), hp.PaddingCollator(TOKENIZER)(list(ROWS))
+    Trainer(model, arguments(tmp_path), train_dataset=ROWS.pack(40)).train()
+    assert model(**batch).logits.equal(hp.unprepare(copy.deepcopy(model))(**batch).logits)
+    later = Trainer(model, arguments(tmp_path), lambda rows: batch, ROWS)
+    assert later.train() and "compute_loss" not in vars(later)
+
+
 def test_unprepare_leaves_the_trainer_as_it_was_made(tmp_path):
     with without_patches():
         expected = set(vars(Trainer(tiny("llama"), arguments(tmp_path), train_dataset=ROWS.pack(40))))
@@ -181,10 +190,12 @@ HARMFUL = {
 
 
 @pytest.mark.parametrize("harm", HARMFUL)
-def test_a_collator_of_ones_own_is_right_or_refused(tmp_path, harm):
-    assert_step(Trainer(tiny("llama"), arguments(tmp_path), padded_by_hand, ROWS.pack(40)))
+@pytest.mark.parametrize("removed", [[], ["seq_lengths"]], ids=str)
+def test_a_collator_of_ones_own_is_right_or_refused(tmp_path, harm, removed):
+    packs = ROWS.pack(40).remove_columns(removed)
+    assert_step(Trainer(tiny("llama"), arguments(tmp_path), padded_by_hand, packs))
     with pytest.raises(hp.IsolationError, match=f"{harm}.*PackedCollator"):
-        Trainer(tiny("llama"), arguments(tmp_path), HARMFUL[harm], ROWS.pack(40)).train()
+        Trainer(tiny("llama"), arguments(tmp_path), HARMFUL[harm], packs).train()
 
 
 def test_a_loader_of_ones_own_is_right_or_refused(tmp_path):

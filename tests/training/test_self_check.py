@@ -49,12 +49,12 @@ def reads_logits(model, inputs, items):
     return token_losses(model(**inputs).logits, inputs["labels"]).sum() / items
 
 
-@pytest.mark.parametrize("loss", [three_names, shifts_by_itself, mean_of_rows])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("loss", "dtype"),
+    [(three_names, torch.bfloat16), (shifts_by_itself, torch.bfloat16), (mean_of_rows, torch.float32)],
+)
 def test_a_loss_that_loses_the_examples_is_refused(tmp_path, loss, dtype):
     trainer = with_loss(loss)(tiny("llama").to(dtype), arguments(tmp_path), train_dataset=ROWS.pack(40))
-    if (loss, dtype) == (mean_of_rows, torch.bfloat16):  # the rounding is as large
-        return
     for _ in range(2):
         with pytest.raises(hp.IsolationError, match="segment_ids"):
             trainer.train()
@@ -103,9 +103,8 @@ def test_a_teacher_keeps_the_examples_apart_or_is_refused(tmp_path):
         trainer.teacher = tiny("mistral")
         steps.append(trained_once(trainer))
     torch.testing.assert_close(*steps, atol=1e-4, rtol=1e-4)
-    hidden = with_loss(
-        lambda model, inputs, items, teacher=tiny("llama"): model(**inputs).loss + teacher(**inputs).loss
-    )  # noqa: B008
+    teacher = tiny("llama")
+    hidden = with_loss(lambda model, inputs, items: model(**inputs).loss + teacher(**inputs).loss)
     with pytest.raises(hp.IsolationError, match=r"hp.prepare\(model\)"):
         hidden(tiny("llama"), arguments(tmp_path), train_dataset=ROWS.pack(40)).train()
 

@@ -11,6 +11,7 @@ import torch
 from hf_packing.core import columns as c
 from hf_packing.core.errors import IsolationError, PackingError, SetupError
 from hf_packing.core.schema import INPUT
+from hf_packing.core.structure import example_edges
 from hf_packing.training.batches.layout import (
     SEGMENT_IDS,
     TARGET_SEGMENT_IDS,
@@ -73,7 +74,8 @@ class Collate:
         return Loaded(batch, self._counts(real, batch) if self.is_training else {})
 
     def _checked(self, rows: list[Batch]) -> Batch:
-        has_packs = c.SEQ_LENGTHS in rows[0] and c.INPUT_IDS in rows[0] and c.IS_FILLER not in rows[0]
+        has_packs = c.INPUT_IDS in rows[0] and c.IS_FILLER not in rows[0]
+        has_packs = has_packs and any(c.SEQ_LENGTHS in row or len(_lengths(row)) > 1 for row in rows)
         try:
             batch = self.collator([dict(row) for row in rows])
         except (ValueError, TypeError, RuntimeError) as error:  # transformers' own padding fails on our columns
@@ -107,9 +109,10 @@ def _with_boundaries(rows: list[Batch], batch: Batch) -> Batch:
     """Raises ``IsolationError`` unless the batch keeps these packs' examples apart, and trains only their labels."""
     segments, lengths = segments_of(batch), [length for row in rows for length in _lengths(row)]
     shown = Layout.of(segments)
+    leak = IsolationError(f"the trainer's collator would let the examples of a pack see each other: {USE_OURS}")
     is_joined = len(shown.lengths) < len(lengths) and shown.lengths.sum() >= sum(lengths)
     if is_joined or (c.TARGET_SEQ_LENGTHS in rows[0] and TARGET_SEGMENT_IDS not in batch):
-        raise IsolationError(f"the trainer's collator would let the examples of a pack see each other: {USE_OURS}")
+        raise leak
     if SEGMENT_IDS in batch:
         return batch
     bare = rows if has_token_labels(batch) else [{**row, c.LABELS: None} for row in rows]
@@ -119,7 +122,7 @@ def _with_boundaries(rows: list[Batch], batch: Batch) -> Batch:
     except IsolationError as error:
         raise IsolationError(f"{error}: {USE_OURS}") from error
     if not np.isin(found.starts, shown.starts).all():
-        raise IsolationError(f"the trainer's collator would let the examples of a pack see each other: {USE_OURS}")
+        raise leak
     for example, labels in zip(examples, found.split(batch[c.LABELS]) if has_token_labels(batch) else (), strict=False):
         # Without labels, every token is trained but an example's first.
         untrained = example[c.LABELS] == c.IGNORE if c.LABELS in example else np.arange(len(labels)) == 0
@@ -150,5 +153,7 @@ def _lengths(row: Row) -> list[int]:
         return [len(ids) for ids in row[c.INPUT_IDS]]
     if row.get(c.SEQ_LENGTHS) is not None:
         return [int(length) for length in row[c.SEQ_LENGTHS]]
-    mask = row.get(c.ATTENTION_MASK)
+    mask, positions = row.get(c.ATTENTION_MASK), row.get(c.POSITION_IDS)
+    if mask is None and np.ndim(positions) == 1:
+        return list(np.diff(example_edges(len(row[c.INPUT_IDS]), None, positions, c.SEQ_LENGTHS)).tolist())
     return [len(row[c.INPUT_IDS]) if mask is None else int(np.count_nonzero(mask))]

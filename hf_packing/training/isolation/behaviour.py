@@ -42,9 +42,6 @@ class Sharing(Enum):
     IN_ANY_BATCH = auto()
     ALWAYS = auto()
 
-    def in_any_batch(self) -> "Sharing":
-        return Sharing.IN_ANY_BATCH if self == Sharing.IN_PACKS else self
-
 
 @dataclass
 class Options:

@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -14,13 +15,14 @@ from hf_packing.core import columns as c
 from hf_packing.core.errors import IsolationError, PackingError
 from hf_packing.training.batches.layout import SEGMENT_IDS, Batch
 from hf_packing.training.batches.marks import marked
-from hf_packing.training.batches.weights import LOSS_ITEMS, STEP_ITEMS, WEIGHT_BITS
+from hf_packing.training.batches.weights import LOSS_ITEMS, STEP_ITEMS, WEIGHT_BITS, exact_weights
 from hf_packing.training.feeds.collate import USE_OURS, IdleBatch
 from hf_packing.training.isolation.behaviour import Sharing
 from hf_packing.training.isolation.model_parts import is_classifier, unwrap
 from hf_packing.training.isolation.patching.install import Installation, installation_of, uninstall
 from hf_packing.training.isolation.patching.losses import LOSS_ONLY
 from hf_packing.training.isolation.prepare import prepare_model
+from hf_packing.training.isolation.probing.running import setting, setting_all
 from hf_packing.training.trainers.check import SelfCheck
 from hf_packing.training.trainers.evaluation import evaluation_loop
 from hf_packing.training.trainers.loading import DataLoading
@@ -56,7 +58,7 @@ class TrainerAdapter:
             "get_batch_samples": self._get_step,
             "training_step": self._training_step,
             "compute_loss": self._compute_loss,
-            "evaluation_loop": partial(evaluation_loop, trainer),
+            "evaluation_loop": self._evaluate,
             "get_resumed_dataloader": self.run.resumed_loader,
             SAVE_ON_EVERY_RANK: self.run.save,
             "log": self.run.log,
@@ -82,20 +84,15 @@ class TrainerAdapter:
     def prepare_models(self, is_needed: bool) -> None:
         """Where the rows can do without, a model that cannot be prepared is left as it is."""
         trainer = self.trainer
-        trained = [model for model in (trainer.model, getattr(trainer, "ref_model", None)) if model is not None]
         # A loss of the user's may give the packs to any model that the trainer holds, such as a teacher.
-        others = [each for each in vars(trainer).values() if is_needed and isinstance(each, torch.nn.Module)]
-        held = {unwrap(model): model for model in [*others, *trained] if isinstance(unwrap(model), PreTrainedModel)}
+        models = [*(vars(trainer).values() if is_needed else ()), getattr(trainer, "ref_model", None), trainer.model]
+        held = {unwrap(model): model for model in models if isinstance(unwrap(model), PreTrainedModel)}
         self.models = {inner: self.models.get(inner) for inner in held}
         for inner in (inner for inner in held if self.models[inner] is None):
             try:
-                options = prepare_model(held[inner]).options
+                prepare_model(held[inner])
             except PackingError as error:
                 self.models[inner] = error
-                continue
-            if held[inner] in trained:
-                options.sharing = options.sharing.in_any_batch() if self.may_save else Sharing.NEVER
-                options.skips_unused = self.may_save
         refusal = self.models.get(unwrap(trainer.model))
         if is_needed and refusal is not None:
             raise refusal
@@ -103,6 +100,16 @@ class TrainerAdapter:
     @property
     def installations(self) -> list[Installation]:
         return list(filter(None, map(installation_of, self.models)))
+
+    def _savings(self, are_on: bool) -> AbstractContextManager[None]:
+        """Padded batches are changed only while this trainer runs, and only where its check holds."""
+
+        def changes(sharing: Sharing) -> dict[str, object]:
+            usual = Sharing.IN_ANY_BATCH if are_on else Sharing.IN_PACKS
+            chosen = sharing if sharing in (Sharing.ALWAYS, Sharing.NEVER) else usual
+            return {"sharing": chosen if self.may_save else Sharing.NEVER, "skips_unused": are_on and self.may_save}
+
+        return setting_all((each.options, changes(each.options.sharing)) for each in self.installations)
 
     def _begin(self, begin: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         self.checked_modes.discard(True)
@@ -144,14 +151,16 @@ class TrainerAdapter:
         return is_prepared or any(each.name == name or each.kind == each.VAR_KEYWORD for each in parameters)
 
     def _training_step(self, step: Callable[..., Any], model: Any, inputs: Batch, *more: Any, **keywords: Any) -> Any:
-        self.share = self.shares.get(id(inputs), 1.0)
-        try:
+        share = self.shares.get(id(inputs), 1.0)
+        with self._savings(True in self.checked_modes), setting(self, share=share):
             if not isinstance(inputs, IdleBatch):
                 return step(model, inputs, *more, **keywords)
             with zero_gradients(model):
                 return torch.zeros_like(step(model, inputs, *more, **keywords))
-        finally:
-            self.share = 1.0
+
+    def _evaluate(self, loop: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        with self._savings(False in self.checked_modes):
+            return evaluation_loop(self.trainer, loop, *arguments, **keywords)
 
     def _compute_loss(self, compute: Callable[..., Any], model: Any, inputs: Batch, *more: Any, **keywords: Any) -> Any:
         for installation in self.installations:
@@ -160,6 +169,8 @@ class TrainerAdapter:
             return compute(model, inputs, *more, **keywords)
         if SEGMENT_IDS in inputs and (LOSS_ITEMS in inputs or c.ATTENTION_MASK not in inputs):  # as in evaluation
             inputs = self._complete(dict(inputs))
+        if WEIGHT_BITS in inputs and c.LOSS_WEIGHTS in inputs:  # DeepSpeed has rounded them
+            inputs = {**inputs, c.LOSS_WEIGHTS: exact_weights(inputs)}
         if self.trainer.model.training not in self.checked_modes:
             self._check(compute, model, inputs, keywords.get(STEP_ITEMS))
         loss = self._loss(compute, model, inputs, *more, **keywords)
@@ -177,16 +188,15 @@ class TrainerAdapter:
             reads_logits = keywords.get("return_outputs") or any(more[:1])
             if not (reads_logits or trainer.label_smoother or trainer.compute_loss_func):
                 inputs = {**inputs, LOSS_ONLY: True}
-        return compute(model, inputs, *more, **keywords)
+        with self._savings(are_on=True):
+            return compute(model, inputs, *more, **keywords)
 
     def _check(self, compute: Callable[..., Any], model: Any, batch: Batch, step_items: Any) -> None:
         trainer = self.trainer
         check = SelfCheck(trainer, self.installations, partial(self._loss, compute), model, batch, step_items)
         difference = check.difference_from_plain()
-        if difference is not None and self.may_save:
-            self.may_save = False
-            self.prepare_models(check.has_packs)
         if difference is not None:
+            self.may_save = False
             check.refuse_if_packs_differ()
             warnings.warn(f"hf_packing has switched its savings off for this trainer: {difference}", stacklevel=2)
         if trainer.model.training and self.shares:

@@ -11,10 +11,15 @@ from transformers import Trainer
 from hf_packing.compat.trainer import Loading, kept_columns
 from hf_packing.core import columns as c
 from hf_packing.core.errors import SetupError
+from hf_packing.executors.contents import contents_of
 from hf_packing.training.collators.rows import COLUMNS_READ
 from hf_packing.training.trainers.adapter import TrainerAdapter, has_own_loss
-from hf_packing.training.trainers.data import contents_of, is_default_collator, is_our_collator, is_stock_collator
-from hf_packing.training.trainers.loading import uses_packed_collator
+from hf_packing.training.trainers.loading import (
+    is_default_collator,
+    is_our_collator,
+    is_stock_collator,
+    uses_packed_collator,
+)
 
 
 def init_trainer(init: Callable[..., None], trainer: Trainer, /, *arguments: Any, **keywords: Any) -> None:

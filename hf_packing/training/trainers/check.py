@@ -18,6 +18,7 @@ from hf_packing.core import columns as c
 from hf_packing.core.errors import IsolationError, PackingError, SetupError
 from hf_packing.training.batches.layout import SEGMENT_IDS, Batch, has_token_labels, segments_of
 from hf_packing.training.batches.weights import count_trained, weight_entries
+from hf_packing.training.isolation.model_parts import unwrap
 from hf_packing.training.isolation.patching.install import Installation
 from hf_packing.training.isolation.probing import running
 from hf_packing.training.trainers.samples import two_examples, two_rows
@@ -41,6 +42,7 @@ class SelfCheck:
     ) -> None:
         self.trainer, self.installations, self.compute_loss = trainer, installations, compute_loss
         self.model = model.module if isinstance(model, torch.nn.DataParallel) else model
+        self.limit = _ALLOWANCE * running.tolerance_of(model, _PRECISIONS.get(trainer.accelerator.mixed_precision))
         has_positions = torch.is_tensor(batch.get(c.INPUT_IDS)) and batch.get(c.POSITION_IDS) is not None
         self.has_packs = self._on_any_rank(SEGMENT_IDS in batch or (has_positions and segments_of(batch).max() > 1))
         self.plain, self.ours = two_examples(batch) if self.has_packs else (two_rows(batch),) * 2
@@ -57,12 +59,10 @@ class SelfCheck:
             reason = f"its loss cannot be checked on a part of a batch without gradients ({failure!r})"
             return reason if self.has_packs or self.installations else None
         self.loss, found, failure = self._try(self.ours, least_saving=0.0)
-        precision = _PRECISIONS.get(self.trainer.accelerator.mixed_precision)
-        limit = _ALLOWANCE * running.tolerance_of(self.model, precision)
         pairs = zip(found, expected, strict=True) if len(found) == len(expected) else ()
         error_of_states = max((running.error_of(*pair) for pair in pairs if pair[0].shape == pair[1].shape), default=0)
-        is_same = np.isclose(self.loss, expected_loss, rtol=limit, atol=limit, equal_nan=True)
-        if not self._on_any_rank(failure is not None or not is_same or error_of_states > limit):
+        is_same = np.isclose(self.loss, expected_loss, rtol=self.limit, atol=self.limit, equal_nan=True)
+        if not self._on_any_rank(failure is not None or not is_same or error_of_states > self.limit):
             return None
         if failure is not None:
             return f"a trial failed with {failure!r}"
@@ -101,11 +101,14 @@ class SelfCheck:
         if not has_token_labels(self.ours) or self.loss is None:
             return c.LABELS in self.ours and self.loss is not None
         labels = self.ours[c.LABELS]
-        is_last = (labels != c.IGNORE).flatten().flip(0).cumsum(0).flip(0).view(labels.shape) == 1
+        numbers = (labels != c.IGNORE).flatten().cumsum(0).view(labels.shape)
+        is_last = 3 * numbers > 2 * numbers.max()
         parts = [self.ours | {c.LABELS: labels.masked_fill(mask, c.IGNORE)} for mask in (is_last, ~is_last)]
         counts = [count_trained(part, shifts_labels(self.trainer)) for part in parts]
         mean = np.average([self._run(part)[0] for part in parts], weights=counts)
-        return not self._on_any_rank(not np.isclose(mean, self.loss, rtol=2e-2, atol=0))
+        # An encoder-decoder makes its inputs from the labels, so they change too. A sum would be off by nearly half.
+        is_rough = getattr(getattr(unwrap(self.model), "config", None), "is_encoder_decoder", False)
+        return not self._on_any_rank(not np.isclose(mean, self.loss, 0.25 if is_rough else min(self.limit, 0.02), 0))
 
     def _on_any_rank(self, mine: bool) -> bool:
         return bool(self.trainer.accelerator.gather(torch.tensor([int(mine)], device=self.trainer.args.device)).any())

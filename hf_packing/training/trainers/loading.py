@@ -1,39 +1,65 @@
 """The collator and the loader that a prepared trainer gets for each dataset."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from datasets import Dataset, IterableDataset
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer, default_data_collator
 
 from hf_packing.compat.trainer import KEPT_COLUMNS, Loading, kept_columns
 from hf_packing.core import columns as c
 from hf_packing.core.errors import IsolationError
+from hf_packing.executors.contents import Contents, contents_of
+from hf_packing.templates.tokenizing.tokenizer import takes_images
 from hf_packing.training.collators.packed import CUTS_FLASH_BOUNDARIES, PackedCollator
+from hf_packing.training.collators.padding import PaddingCollator
 from hf_packing.training.collators.rows import COLUMNS_READ
 from hf_packing.training.feeds.collate import Collate
 from hf_packing.training.feeds.dataset_feed import DatasetFeed
 from hf_packing.training.feeds.feed import FeedOptions
 from hf_packing.training.feeds.ranks import Ranks
 from hf_packing.training.feeds.stream_feed import StreamFeed
-from hf_packing.training.isolation.model_parts import unwrap
+from hf_packing.training.isolation.model_parts import config_of, is_masked_lm, unwrap
 from hf_packing.training.isolation.patching.install import installation_of
+from hf_packing.training.isolation.prepare import prepare_model
 from hf_packing.training.isolation.probing.running import setting
-from hf_packing.training.trainers import data
 from hf_packing.transforms.mix import warn_of_lost_schedule
 
+logger = logging.getLogger(__name__)
+
+#: What a trainer takes when it is given none.
+_DEFAULT_COLLATORS = {"default_data_collator", "DefaultDataCollator", "DataCollatorWithPadding"}
+#: These only pad or join rows, so ours can do their job.
+_STOCK_COLLATORS = {"DataCollatorForSeq2Seq", "DataCollatorWithFlattening", "DataCollatorForLanguageModeling"}
+_STOCK_COLLATORS |= _DEFAULT_COLLATORS
 #: ``PaddingCollator`` passes on no other arguments of a model.
 _PLAIN_COLUMNS = {c.INPUT_IDS, c.ATTENTION_MASK, c.TOKEN_TYPE_IDS, c.LABELS, "label"}
 _FOR_WORKERS = ("prefetch_factor", "multiprocessing_context")
 
 
+def is_our_collator(collator: object) -> bool:
+    return isinstance(collator, PackedCollator | PaddingCollator)
+
+
+def is_stock_collator(collator: object, names: set[str] = _STOCK_COLLATORS) -> bool:
+    """A subclass is not. Nor is one that masks tokens."""
+    kind = collator if collator is default_data_collator else type(collator)
+    is_theirs = kind.__module__.startswith(("transformers.", "trl."))
+    return is_theirs and getattr(kind, "__name__", "") in names and not getattr(collator, "mlm", False)
+
+
+def is_default_collator(collator: object) -> bool:
+    return is_stock_collator(collator, _DEFAULT_COLLATORS)
+
+
 def uses_packed_collator(trainer: Trainer) -> bool:
     """Whether it has one, or may have the one that was made for its model inside a function or a loader of its own."""
-    if data.is_our_collator(trainer.data_collator):
+    if is_our_collator(trainer.data_collator):
         return isinstance(trainer.data_collator, PackedCollator)
     installation, own_loader = installation_of(trainer.model), type(trainer).get_train_dataloader
-    may_hide_it = not data.is_stock_collator(trainer.data_collator) or own_loader is not Trainer.get_train_dataloader
+    may_hide_it = not is_stock_collator(trainer.data_collator) or own_loader is not Trainer.get_train_dataloader
     return installation is not None and bool(installation.columns) and may_hide_it
 
 
@@ -48,7 +74,7 @@ class DataLoading:
         #: The collator that the trainer came with, and those that stand in for it, by model and kind of rows.
         self.given: Any = trainer.data_collator
         self._made: dict[tuple[int, bool, bool], Any] = {}
-        self.training_rows = data.contents_of(trainer.train_dataset)
+        self.training_rows = contents_of(trainer.train_dataset)
         trainer.data_collator = self._collator_for(self.training_rows)
 
     def undo(self) -> None:
@@ -56,7 +82,7 @@ class DataLoading:
             self.trainer.data_collator = self.given
 
     def loader(self, loading: Loading, make_theirs: Callable[[], Any]) -> Any:
-        trainer, contents = self.trainer, data.contents_of(loading.dataset)
+        trainer, contents = self.trainer, contents_of(loading.dataset)
         collator = self._collator_for(contents)
         if not self.takes_over:
             return make_theirs()
@@ -65,7 +91,7 @@ class DataLoading:
         with setting(trainer, data_collator=collator):
             if contents.has_packs or isinstance(collator, PackedCollator):
                 self._refuse_cutting(contents)
-            needs_columns = contents.needs_our_collator or data.is_our_collator(collator)
+            needs_columns = contents.needs_our_collator or is_our_collator(collator)
             needs_columns = needs_columns or contents.has_buckets or uses_packed_collator(trainer)
             theirs = kept_columns(trainer)
             added = self._columns_read() - set(theirs) if needs_columns else set()
@@ -73,7 +99,7 @@ class DataLoading:
                 with setting(trainer, **{KEPT_COLUMNS: [*theirs, *added]}):
                     return make_theirs()
         columns, added = ({*theirs, *added}, added) if trainer.args.remove_unused_columns else (None, set())
-        is_foreign, pack_length = not data.is_our_collator(collator), contents.made_with.get("max_length")
+        is_foreign, pack_length = not is_our_collator(collator), contents.made_with.get("max_length")
         options = self._options(
             loading, Collate(collator, is_foreign, columns, added, loading.is_training, pack_length)
         )
@@ -84,23 +110,42 @@ class DataLoading:
             warn_of_lost_schedule(loading.dataset, "the trainer", 'pass train_sampling_strategy="sequential"')
         return DatasetFeed(loading.dataset, options, loading.make_sampler if loading.is_training else None)
 
-    def _collator_for(self, contents: data.Contents) -> Any:
+    def _collator_for(self, contents: Contents) -> Any:
         trainer = self.trainer
         if trainer.data_collator not in self._made.values():  # the user may have set another
             self.given = trainer.data_collator
         has_weights = c.LOSS_WEIGHTS in contents.columns
         self.prepare_models(self.takes_over and (contents.has_packs or has_weights or uses_packed_collator(trainer)))
-        is_needed = contents.needs_our_collator and data.is_stock_collator(self.given)
+        is_needed = contents.needs_our_collator and is_stock_collator(self.given)
         # The default collator cannot pad labels.
-        if not is_needed and (contents.is_marked or self._made) and data.is_default_collator(self.given):
+        if not is_needed and (contents.is_marked or self._made) and is_default_collator(self.given):
             arguments = contents.columns.intersection(kept_columns(trainer))
             is_needed = c.INPUT_IDS in arguments and arguments <= _PLAIN_COLUMNS
         if not is_needed or not self.takes_over:
             return self.given
         key = (id(unwrap(trainer.model)), contents.has_packs, c.IMAGES in contents.columns)
         if key not in self._made:
-            self._made[key] = data.our_collator(trainer, contents, self.given)
+            self._made[key] = self._our_collator(contents)
         return self._made[key]
+
+    def _our_collator(self, contents: Contents) -> Any:
+        model, processor, given = self.trainer.model, self.trainer.processing_class, self.given
+        if not isinstance(unwrap(model), PreTrainedModel):
+            raise IsolationError("these rows need a collator of ours: pass hp.PackedCollator or hp.PaddingCollator")
+        if not is_default_collator(given) and not type(given).__module__.startswith("trl."):
+            logger.warning("%s cannot keep what these rows hold, so hf_packing collates them.", type(given).__name__)
+        options: dict[str, Any] = {"pad_to_multiple_of": getattr(given, "pad_to_multiple_of", None)}
+        has_images, config = c.IMAGES in contents.columns and takes_images(processor), config_of(model)
+        collator: Any
+        if contents.has_packs:
+            can_mask = is_masked_lm(model) and getattr(processor, "mask_token_id", None) is not None
+            with setting(prepare_model(model), columns=set()):  # a later trainer must not take it for the user's
+                collator = PackedCollator(model, processor if has_images or can_mask else None, **options)
+        else:
+            options |= {"padding_side": "right", "paired": bool(config.is_encoder_decoder)}
+            collator = PaddingCollator(processor if has_images else config, **options)
+        collator.tokenizer = getattr(given, "tokenizer", None)  # `Trainer` saves it with the model
+        return collator
 
     def _columns_read(self) -> set[str]:
         installation = installation_of(self.trainer.model)
@@ -108,7 +153,7 @@ class DataLoading:
             return self.trainer.data_collator.columns
         return COLUMNS_READ | (installation.columns if installation else set())
 
-    def _refuse_cutting(self, contents: data.Contents) -> None:
+    def _refuse_cutting(self, contents: Contents) -> None:
         trainer = self.trainer
         if contents.has_packs and contents.columns.isdisjoint((c.SEQ_LENGTHS, c.POSITION_IDS)):
             raise IsolationError(

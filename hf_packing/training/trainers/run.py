@@ -1,7 +1,6 @@
 """A prepared trainer's run: its feed's position in each checkpoint, and its figures in the logs."""
 
 import json
-import shutil
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -12,15 +11,13 @@ from transformers import Trainer, TrainerCallback
 
 from hf_packing.core.errors import DataError, SetupError, printable
 from hf_packing.executors.stream.reader import as_text
-from hf_packing.stored.checkpoint import feed_state, feed_state_name, read_feed_state, without_tokens
+from hf_packing.stored.checkpoint import feed_state, feed_state_name, load_feed_state, read_feed_state, write_feed_state
 from hf_packing.stored.migrations import Stored
 from hf_packing.training.feeds.collate import SOURCE
 from hf_packing.training.feeds.dataset_feed import STORED_EPOCH, DatasetFeed
 from hf_packing.training.feeds.feed import Feed
 
 _TO_GO_ON = "To go on without the place in the data, pass ignore_data_skip=True"
-#: Beside the checkpoints. ``Trainer`` uploads nothing whose name begins with an underscore.
-_NOT_UPLOADED = "_hf_packing"
 
 
 class Run(TrainerCallback):  # type: ignore[misc]
@@ -52,20 +49,10 @@ class Run(TrainerCallback):  # type: ignore[misc]
 
     def save(self, save: Callable[[str], None], folder: str) -> None:
         save(folder)
-        if self.feed is None:
-            return
-        state = feed_state(self._settings(self.feed), self.position, self.counts)
-        path = Path(folder, feed_state_name(self.trainer.args.process_index))
-        # A stream's position holds the rows that it has read ahead, which must not leave with the model.
-        if self.position is not None and self.trainer.args.hub_strategy in ("checkpoint", "all_checkpoints"):
-            aside = _aside(path)
-            aside.parent.mkdir(parents=True, exist_ok=True)
-            aside.write_text(as_text(state), encoding="utf-8")
-            for other in aside.parent.parent.iterdir():
-                if not path.parent.with_name(other.name).exists():  # its checkpoint has been rotated out
-                    shutil.rmtree(other, ignore_errors=True)
-            state = without_tokens(state)
-        path.write_text(as_text(state), encoding="utf-8")
+        if self.feed is not None:
+            state, arguments = feed_state(self._settings(self.feed), self.position, self.counts), self.trainer.args
+            is_uploaded = arguments.hub_strategy in ("checkpoint", "all_checkpoints")
+            write_feed_state(Path(folder, feed_state_name(arguments.process_index)), as_text(state), is_uploaded)
 
     def log(self, log: Callable[..., None], logs: dict[str, float], *more: Any, **keywords: Any) -> None:
         if self.feed is not None and "loss" in logs:  # which every rank logs, at the end of a step
@@ -110,9 +97,7 @@ class Run(TrainerCallback):  # type: ignore[misc]
         if not path.exists() and not first.exists():
             return self._load_without_state(feed, folder)
         try:
-            stored = json.loads((path if path.exists() else first).read_text(encoding="utf-8"))
-            whole = json.loads(_aside(path).read_text(encoding="utf-8")) if _aside(path).exists() else stored
-            stored = whole if without_tokens(whole) == stored else stored
+            stored = load_feed_state(path if path.exists() else first)
             if isinstance(feed, DatasetFeed):
                 feed.stored_epoch = stored["settings"].get(STORED_EPOCH)
             changes, self.position, self.counts = read_feed_state(stored, self._settings(feed))
@@ -141,7 +126,3 @@ class Run(TrainerCallback):  # type: ignore[misc]
                 + _TO_GO_ON
             )
         feed.stored_epoch = int(epoch)
-
-
-def _aside(path: Path) -> Path:
-    return path.parent.parent / _NOT_UPLOADED / path.parent.name / path.name

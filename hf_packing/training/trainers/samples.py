@@ -78,7 +78,7 @@ def _in_window(name: str, rows: torch.Tensor, has_images: bool) -> torch.Tensor:
 
 def two_rows(batch: Batch) -> Batch:
     """Of a padded batch: the one with most padding, and its partner if the halves are chosen and rejected answers."""
-    sized = {name: value for name, value in batch.items() if isinstance(value, list) or getattr(value, "shape", ())}
+    sized = {k: v for k, v in batch.items() if isinstance(v, list) or (isinstance(v, torch.Tensor) and v.ndim)}
     sizes = set(map(len, sized.values()))
     half, mask = max(sizes, default=0) // 2, layout.padding_mask(batch)
     if not half or not sizes <= {half, max(sizes)} or any("pixel" in name for name in batch):
