@@ -32,7 +32,7 @@ from hf_packing.transforms.shuffle import shuffle
 from hf_packing.transforms.unpack import unpack
 
 if TYPE_CHECKING:
-    from hf_packing.training.batches.logprobs import example_logprobs as example_logprobs
+    from hf_packing.training.batches.loss import example_logprobs as example_logprobs
     from hf_packing.training.collators.packed import PackedCollator as PackedCollator
     from hf_packing.training.collators.padding import PaddingCollator as PaddingCollator
     from hf_packing.training.feeds.ranks import even_steps as even_steps
@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 _NEED_TORCH = {
     "PackedCollator": "collators.packed",
     "PaddingCollator": "collators.padding",
-    "example_logprobs": "batches.logprobs",
+    "example_logprobs": "batches.loss",
     "prepare": "prepare",
     "unprepare": "prepare",
     "even_steps": "feeds.ranks",

@@ -63,6 +63,19 @@ def kept_columns(trainer: Any) -> list[str]:
     return list(columns)
 
 
+def forget_evaluation(trainer: Any) -> None:
+    """accelerate takes a model that it has prepared for ``evaluate`` as ready, so each rank would train its own."""
+    is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.get_tp_size() > 1
+    if trainer.args.world_size > 1 and not is_sharded and trainer.model_wrapped is trainer.model:
+        vars(trainer.model).pop("_is_accelerate_prepared", None)
+
+
+def collator_with_columns_removed(trainer: Any, wrap: Callable[[Any], Any]) -> dict[str, Any]:
+    """An attribute by which ``wrap`` goes around the collator of a dataset whose columns the trainer cannot see."""
+    theirs = trainer._get_collator_with_removed_columns
+    return {"_get_collator_with_removed_columns": lambda *arguments, **keywords: wrap(theirs(*arguments, **keywords))}
+
+
 def shifts_labels(trainer: Any) -> bool:
     return bool(trainer._loss_shifts_labels)
 

@@ -1,7 +1,7 @@
 """What a dataset holds: packs, buckets, weights or images of ours, or other people's rows."""
 
 from collections.abc import Iterable, Mapping, Sized
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from datasets import Dataset, IterableDataset
@@ -85,7 +85,12 @@ def _contents_of_datasets(dataset: Dataset | IterableDataset) -> Contents:
         row = dict.fromkeys(names)
         if not is_marked and not row.keys().isdisjoint((c.SEQ_LENGTHS, c.LOSS_WEIGHTS)):
             row |= next(iter(dataset.with_format(None)), {})
-    return _described(row, is_marked, made_with[0] if len(made_with) == 1 else {}, is_our_stream)
+    contents = _described(row, is_marked, made_with[0] if len(made_with) == 1 else {}, is_our_stream)
+    shown = dataset[0] if contents.has_packs and not is_stream and len(dataset) else None
+    if not isinstance(shown, Mapping):
+        return contents
+    # A format or a transform may hide the boundaries.
+    return replace(contents, columns=frozenset(shown), made_with={**contents.made_with, "transform": "pack"})
 
 
 def _described(row: Any, is_marked: bool, made_with: Stored | None = None, is_our_stream: bool = False) -> Contents:

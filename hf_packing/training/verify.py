@@ -13,7 +13,7 @@ from hf_packing.core.schema import INPUT, TARGET, TokenSequence
 from hf_packing.core.types import Processor
 from hf_packing.templates.tokenizing.tokenizer import takes_images
 from hf_packing.training.batches.layout import Batch, Layout, Row, locate_examples
-from hf_packing.training.batches.weights import Arrays
+from hf_packing.training.batches.loss import Arrays
 from hf_packing.training.collators.images import ImageInputs, take_images
 from hf_packing.training.collators.packed import PackedCollator
 from hf_packing.training.collators.rows import Pack, packs_in

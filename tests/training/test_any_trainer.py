@@ -6,10 +6,12 @@ import pytest
 import torch
 import transformers
 from crossing import ROWS, TOKENIZER, WEIGHTED, outcomes
-from datasets import Dataset, load_dataset
+from datasets import Dataset, IterableDataset, load_dataset
 from helpers import on_ranks, run_python, without_patches
 from models import ONE_SGD_STEP, examples, one_by_one, tiny, tiny_with_vision, trained_once
 from training.test_loss_weights import by_hand
+from training.test_masking import ROWS as MASKABLE
+from training.test_masking import tokenizer as mask_tokenizer
 from transformers import Trainer, TrainingArguments
 from trl import SFTConfig, SFTTrainer, pack_dataset
 
@@ -118,10 +120,74 @@ def test_packs_are_known_in_any_form(tmp_path, form):
     assert_step(Trainer(tiny("llama"), arguments(tmp_path), train_dataset=data, processing_class=TOKENIZER))
 
 
-def test_packs_without_any_boundaries_are_refused(tmp_path):
-    bare = ROWS.pack(40).select_columns(["input_ids", "labels"])
+@pytest.mark.parametrize("way", ["select", "format", "transform"])
+def test_packs_without_any_boundaries_are_refused(tmp_path, way):
+    packs, names = ROWS.pack(40), ["input_ids", "labels"]
+    bare = {
+        "select": packs.select_columns(names),
+        "format": packs.with_format("torch", columns=names),
+        "transform": packs.with_transform(lambda rows: {name: rows[name] for name in names}),
+    }
     with pytest.raises(hp.IsolationError, match="lost their boundaries"):
-        Trainer(tiny("llama"), arguments(tmp_path), train_dataset=bare).train()
+        Trainer(tiny("llama"), arguments(tmp_path), train_dataset=bare[way]).train()
+
+
+@pytest.mark.parametrize("way", ["class", "generator", "generator for SFT"])
+def test_packs_that_only_their_rows_show_are_refused_with_the_cure(tmp_path, way):
+    packs = list(ROWS.pack(40))
+
+    class Hidden(torch.utils.data.Dataset):
+        def __len__(self):
+            return len(packs)
+
+        def __getitem__(self, index):
+            return packs[index]
+
+    def trainer(model, collator):
+        data = Hidden() if way == "class" else IterableDataset.from_generator(lambda: (yield from packs))
+        kind, options = (SFTTrainer, SFTConfig) if "SFT" in way else (Trainer, TrainingArguments)
+        return kind(model, arguments(tmp_path, options), collator, data, processing_class=TOKENIZER)
+
+    with pytest.raises(hp.IsolationError, match=r"hp.PackedCollator\(model\)"):
+        trainer(tiny("llama"), None).train()
+    model = tiny("llama")
+    assert_step(trainer(model, hp.PackedCollator(model)))
+
+
+@pytest.mark.parametrize("kind", [Trainer, SFTTrainer])
+def test_buckets_get_their_labels_from_a_collator_that_makes_them(tmp_path, kind):
+    ids = ROWS.remove_columns("labels")
+    expected = one_by_one(tiny("llama"), ids.add_column("labels", ids["input_ids"]), shifted=True)[2]
+    collator = transformers.DataCollatorForLanguageModeling(TOKENIZER, mlm=False) if kind is Trainer else None
+    options, buckets = TrainingArguments if kind is Trainer else SFTConfig, ids.bucket(batch_size=5, fill_batch=True)
+    assert_step(
+        kind(tiny("llama"), arguments(tmp_path, options), collator, buckets, processing_class=TOKENIZER), expected
+    )
+
+
+@pytest.mark.parametrize("data", [MASKABLE.pack(400), MASKABLE.bucket(batch_size=4)], ids=["packs", "buckets"])
+def test_the_usual_script_for_a_masked_language_model(tmp_path, data):
+    collator = transformers.DataCollatorForLanguageModeling(mask_tokenizer(), mlm_probability=0.4)
+    trainer = Trainer(tiny("bert", max_position_embeddings=90), arguments(tmp_path), collator, data)
+    batch = next(iter(trainer.get_train_dataloader()))
+    assert (batch["labels"] != -100).float().mean() == pytest.approx(0.4, abs=0.04) and 4 in batch["input_ids"]
+    assert trained_once(trainer).isfinite().all()
+
+
+@pytest.mark.parametrize("collator", [None, transformers.DataCollatorForLanguageModeling(TOKENIZER, mlm=False)])
+def test_encoded_rows_keep_their_labels(kind, tmp_path, collator):
+    class Ready(hp.Template):
+        def encode_row(self, row):
+            return {"input_ids": row["ids"], "labels": row["trained"]}
+
+    raw = ROWS.rename_columns({"input_ids": "ids", "labels": "trained"})
+    assert_step(Trainer(tiny("llama"), arguments(tmp_path), collator, kind(raw).encode(Ready())))
+
+
+def test_a_classifier_says_how_to_keep_the_classes(tmp_path):
+    model, packs = tiny("bert", head="SequenceClassification"), ROWS.remove_columns("labels").pack(40)
+    with pytest.raises(hp.DataError, match="keep_columns"):
+        Trainer(model, arguments(tmp_path), train_dataset=packs).train()
 
 
 def test_packs_that_come_later_and_models_that_do(tmp_path):
@@ -274,6 +340,8 @@ RANKS = """
         expected = one_by_one(model, rows, True)[2]
         arguments = (SFTConfig if name == "sft" else TrainingArguments)({folder!r}, **ONE_SGD_STEP, **sizes)
         trainer = kind(model, arguments, train_dataset=packs, processing_class=word_tokenizer("ab"))
+        if name == "qwen":  # after this, accelerate would leave the model without DDP
+            trainer.evaluate(packs)
         results[name] = float((trained_once(trainer) - expected).norm() / expected.norm())
     results["tokens"] = trainer.state.log_history[0]["num_tokens"] - sum(map(len, rows["input_ids"]))
 """

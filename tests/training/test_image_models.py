@@ -9,7 +9,7 @@ from transformers import Trainer, TrainingArguments
 from vision import CHATS, FAMILIES, by_the_processor, chat_with, model_for, picture, processor_for
 
 import hf_packing as hp
-from hf_packing.training.isolation.probing import images as image_probe
+from hf_packing.training.collators import images as image_probe
 
 
 def encoded(family, chats=CHATS):

@@ -51,13 +51,46 @@ def reads_logits(model, inputs, items):
 
 @pytest.mark.parametrize(
     ("loss", "dtype"),
-    [(three_names, torch.bfloat16), (shifts_by_itself, torch.bfloat16), (mean_of_rows, torch.float32)],
+    [
+        (three_names, torch.bfloat16),
+        (shifts_by_itself, torch.bfloat16),
+        (mean_of_rows, torch.float32),
+        (mean_of_rows, torch.bfloat16),
+    ],
 )
 def test_a_loss_that_loses_the_examples_is_refused(tmp_path, loss, dtype):
     trainer = with_loss(loss)(tiny("llama").to(dtype), arguments(tmp_path), train_dataset=ROWS.pack(40))
     for _ in range(2):
         with pytest.raises(hp.IsolationError, match="segment_ids"):
             trainer.train()
+
+
+@pytest.mark.parametrize("limit", [18, 40], ids=["nearly one example each", "several"])
+def test_a_mean_over_rows_is_found_where_all_tokens_have_like_losses(tmp_path, limit):
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA))
+    sizes = arguments(tmp_path, per_device_train_batch_size=1, bf16=True)
+    with pytest.raises(hp.IsolationError, match="other results on a pack"):
+        with_loss(mean_of_rows)(model, sizes, train_dataset=ROWS.pack(limit)).train()
+
+
+@pytest.mark.parametrize("through_accelerate", [True, False])
+def test_a_training_step_of_ones_own_is_checked_up_to_its_backward_pass(tmp_path, through_accelerate):
+    def trainer(loss, rows):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            value = loss(model, inputs, num_items_in_batch)
+            self.accelerator.backward(value) if through_accelerate else value.backward()
+            steps.append(value)
+            return value.detach()
+
+        return type("Own", (Trainer,), {"training_step": training_step})(tiny("llama"), arguments(tmp_path), None, rows)
+
+    steps = []
+    assert_step(trainer(reads_logits, ROWS.pack(40)))
+    with pytest.raises(hp.IsolationError, match="other results on a pack"):
+        trainer(mean_of_rows, ROWS.pack(40)).train()
+    with pytest.raises(hp.SetupError, match="does not apply"):
+        trainer(reads_logits, WEIGHTED.pack(40)).train()
+    assert len(steps) == 1
 
 
 def test_a_loss_that_is_set_on_the_trainer_later_is_checked_too(tmp_path):
@@ -295,7 +328,13 @@ def test_a_module_around_the_model_that_names_its_arguments(tmp_path):
         def forward(self, input_ids, position_ids, labels):
             return self.inner(input_ids=input_ids, position_ids=position_ids, labels=labels)
 
+    class WithoutPositions(Around):
+        def forward(self, input_ids, attention_mask, labels):
+            return self.inner(input_ids, attention_mask, labels=labels)
+
     assert_step(Trainer(Around(), arguments(tmp_path), train_dataset=ROWS.pack(40)), EXPECTED)
+    with pytest.raises(hp.IsolationError, match="lost their boundaries"):
+        Trainer(WithoutPositions(), arguments(tmp_path), train_dataset=ROWS.pack(40)).train()
 
 
 @pytest.mark.parametrize("labels", ["weighted", "none trained"])

@@ -52,10 +52,11 @@ def counting_the_check(tokens):
 
     def counted(*arguments):
         before = list(map(len, tokens))
-        check(*arguments)
+        difference = check(*arguments)
         for counts, known in zip(tokens, before, strict=True):
             moved.extend(counts[known:])
             del counts[known:]
+        return difference
 
     with mock.patch.object(TrainerAdapter, "_check", counted):
         yield moved

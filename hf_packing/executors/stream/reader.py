@@ -109,6 +109,23 @@ def as_text(places: object) -> str:
     return json.dumps(places, default=lambda value: value.tolist())
 
 
+def changes_from(new: Any, old: Any) -> Any:
+    """``new`` with ``...`` for each text that ``old`` has too. A place holds a whole window, which seldom changes."""
+    if isinstance(new, dict) and isinstance(old, dict):
+        return {name: changes_from(value, old.get(name)) for name, value in new.items()}
+    if isinstance(new, list) and isinstance(old, list) and len(new) == len(old):
+        return list(map(changes_from, new, old))
+    return ... if isinstance(new, str) and new == old else new
+
+
+def with_changes(changes: Any, old: Any) -> Any:
+    if isinstance(changes, dict) and isinstance(old, dict):
+        return {name: with_changes(value, old.get(name)) for name, value in changes.items()}
+    if isinstance(changes, list) and isinstance(old, list) and len(changes) == len(old):
+        return list(map(with_changes, changes, old))
+    return old if changes is ... else changes
+
+
 def first_rows(node: Node, count: int, by_row: bool = False) -> Chunk:
     with closing(Reader(node, by_row=by_row)) as reader:
         return reader.read(count)

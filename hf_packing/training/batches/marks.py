@@ -26,7 +26,8 @@ class MarkedIds(torch.Tensor):  # type: ignore[misc]
         if ids is not None and ids.needs_preparing and function is torch.nn.functional.embedding:
             raise IsolationError(
                 "this batch needs a prepared model, or its examples would see each other or lose their weights: "
-                "call hp.prepare(model) first. To embed the ids yourself, use input_ids.as_subclass(torch.Tensor)"
+                "call hp.prepare(model) on every model that is given it. "
+                "To embed the ids yourself, use input_ids.as_subclass(torch.Tensor)"
             )
         result = function(*unmarked(args), **{name: unmarked(value) for name, value in (kwargs or {}).items()})
         if ids is None or not isinstance(result, torch.Tensor) or torch.compiler.is_compiling():

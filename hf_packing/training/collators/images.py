@@ -1,9 +1,11 @@
-"""The images of a batch: their pixels from the processor, and what the model must know about their tokens."""
+"""The images of a batch: their pixels, what the model must know about their tokens, and a trial of both."""
 
 import copy
 import inspect
+import io
 import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,16 +14,20 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_packing.core import columns as c
-from hf_packing.core.errors import DataError, SetupError, printable
+from hf_packing.core.errors import DataError, IsolationError, SetupError, printable
 from hf_packing.core.image_files import ImageFile, decoded
 from hf_packing.core.ragged import Ints
 from hf_packing.core.types import Processor
 from hf_packing.training.batches.layout import Batch, Row
-from hf_packing.training.batches.weights import Arrays
-from hf_packing.training.isolation.model_parts import has_peers, own_class, path_to_backbone
+from hf_packing.training.batches.loss import Arrays
+from hf_packing.training.isolation.model_parts import has_peers, is_whole, own_class, path_to_backbone
+from hf_packing.training.isolation.probing import running
 from hf_packing.training.isolation.probing.miniature import skeleton
+from hf_packing.training.isolation.probing.table import is_listed
 
-_BLANK_SIZE = (64, 64)
+#: ``tests/training/test_image_models.py`` compares the loss and the gradients of each.
+TESTED = ("idefics3", "smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "llava")
+_BLANK_SIZE, _TRIAL_SIZES = (64, 64), ((96, 64), (64, 128))
 
 
 def images_in(row: Row, examples: int) -> list[list[ImageFile]]:
@@ -147,3 +153,42 @@ def _append(example: Arrays, ids: Ints) -> None:
     for name, values in example.items():
         added = ids if name == c.INPUT_IDS else np.full(len(ids), c.IGNORE if name == c.LABELS else 0)
         example[name] = np.concatenate([values, added.astype(values.dtype)])
+
+
+def check_with_images(model: PreTrainedModel, processor: Processor, collate: Callable[[Sequence[Row]], Batch]) -> None:
+    """Raises ``IsolationError`` unless two examples with an image each come out of a pack as they do alone."""
+    kind = model.config.model_type
+    if kind in TESTED and is_listed(model):
+        return
+    if not all(map(is_whole, model.parameters())):
+        message = f"this {kind} model cannot be tried with images while it is sharded: run hp.verify on it before that"
+        warnings.warn(message, stacklevel=2)
+        return
+    try:
+        error = _error_in_a_pack(model, processor, collate)
+    except (RuntimeError, ValueError, TypeError, KeyError, IndexError, AttributeError) as cause:
+        raise IsolationError(_refusal(kind, f"a trial failed with {cause!r}")) from cause
+    if not error <= running.tolerance_of(model):
+        raise IsolationError(_refusal(kind, f"in a trial its outputs differed by {error:.2g}"))
+
+
+def _error_in_a_pack(model: PreTrainedModel, processor: Processor, collate: Callable[[Sequence[Row]], Batch]) -> float:
+    files, text = [_noise(size) for size in _TRIAL_SIZES], f"a {processor.image_token} b a"
+    alone = [dict(processor(text=[text], images=[[decoded(file)]], return_tensors="pt")) for file in files]
+    rows = [{c.INPUT_IDS: inputs[c.INPUT_IDS][0], c.IMAGES: [file]} for inputs, file in zip(alone, files, strict=True)]
+    batch = {name: value for name, value in collate(rows).items() if name != c.LABELS}
+    with running.evaluating(model), running.cache_off(model), torch.no_grad():
+        expected = torch.cat([running.outputs_of(model, inputs)[0] for inputs in alone])
+        return running.error_of(running.outputs_of(model, batch)[0, : len(expected)], expected)
+
+
+def _noise(size: tuple[int, int]) -> ImageFile:
+    from PIL import Image
+
+    file = io.BytesIO()
+    Image.fromarray(np.random.default_rng(size).integers(256, size=(*size, 3), dtype=np.uint8)).save(file, "PNG")
+    return ImageFile(bytes=file.getvalue(), path=None)
+
+
+def _refusal(kind: str, why: str) -> str:
+    return f"examples with images cannot be packed for this {kind} model: {why}. Use bucket with PaddingCollator"

@@ -11,7 +11,7 @@ from hf_packing.core import columns as c
 from hf_packing.core.errors import SetupError
 from hf_packing.core.types import TokenizerLike
 from hf_packing.templates.tokenizing.tokenizer import load_tokenizer
-from hf_packing.training.batches.weights import Arrays
+from hf_packing.training.batches.loss import Arrays
 
 #: Of the tokens to predict, these shares become the mask token and a random token. The rest stay.
 _MASKED, _REPLACED = 0.8, 0.1

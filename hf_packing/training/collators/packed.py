@@ -24,9 +24,9 @@ from hf_packing.core.schema import INPUT, TARGET, pad_value
 from hf_packing.core.types import TokenizerLike
 from hf_packing.templates.tokenizing.tokenizer import takes_images
 from hf_packing.training.batches.layout import SEGMENT_IDS, TARGET_SEGMENT_IDS, Batch, Row
+from hf_packing.training.batches.loss import LOSS_ITEMS, settle_weights, weigh_examples_equally, weight_entries
 from hf_packing.training.batches.marks import NoLabels, marked
-from hf_packing.training.batches.weights import LOSS_ITEMS, settle_weights, weigh_examples_equally, weight_entries
-from hf_packing.training.collators.images import ImageInputs, RotaryPositions, take_images
+from hf_packing.training.collators.images import ImageInputs, RotaryPositions, check_with_images, take_images
 from hf_packing.training.collators.masking import Masker
 from hf_packing.training.collators.rows import (
     COLUMNS_READ,
@@ -45,7 +45,6 @@ from hf_packing.training.isolation.behaviour import Method
 from hf_packing.training.isolation.patching.layers import mixers_in
 from hf_packing.training.isolation.patching.pairs import decoder_inputs, decoder_start
 from hf_packing.training.isolation.prepare import checked_behaviour, prepare_model, without_weights
-from hf_packing.training.isolation.probing.images import check_with_images
 
 CUTS_FLASH_BOUNDARIES = "DataParallel cuts up the boundaries that FlashAttention is given; use DDP, or sdpa"
 

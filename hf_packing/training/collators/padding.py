@@ -14,8 +14,8 @@ from hf_packing.core.schema import TARGET, pad_value
 from hf_packing.core.types import TokenizerLike
 from hf_packing.templates.tokenizing.tokenizer import load_tokenizer, takes_images
 from hf_packing.training.batches.layout import Row
+from hf_packing.training.batches.loss import Arrays, settle_weights, weight_entries
 from hf_packing.training.batches.marks import marked
-from hf_packing.training.batches.weights import Arrays, settle_weights, weight_entries
 from hf_packing.training.collators.images import ImageInputs, images_in, take_images
 from hf_packing.training.collators.rows import (
     as_declared,

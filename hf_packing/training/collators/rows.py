@@ -14,10 +14,11 @@ from hf_packing.core.schema import INPUT, TARGET, Role, Schema, TokenSequence, c
 from hf_packing.core.stamp import declared_by
 from hf_packing.core.structure import example_edges
 from hf_packing.training.batches.layout import Row
-from hf_packing.training.batches.weights import Arrays
+from hf_packing.training.batches.loss import Arrays
 from hf_packing.training.collators.images import images_in
 
 Pack = list[Arrays]
+LOST_COLUMNS = "these rows are packs that have lost their boundaries: keep position_ids or seq_lengths"
 #: Those that the collators read, though no model's ``forward`` names them.
 COLUMNS_READ = {c.SEQ_LENGTHS, c.TARGET_SEQ_LENGTHS, c.POSITION_IDS, c.ATTENTION_MASK, c.LOSS_WEIGHTS, c.IMAGES}
 COLUMNS_READ |= {*c.LOSS_MASKS, c.IS_FILLER, *c.BUCKET_SHAPES}
@@ -143,7 +144,7 @@ def _targets(row: Row, count: int) -> list[Ints]:
 def refuse_lost_boundaries(rows: Sequence[Row]) -> None:
     """A pack without ``position_ids`` and ``seq_lengths`` looks like one long example."""
     if any(_has_lone_gaps(row) for row in rows if not _has_boundaries(row) and c.DROP_REASON not in row):
-        raise IsolationError("these rows are packs that have lost their boundaries: keep position_ids or seq_lengths")
+        raise IsolationError(LOST_COLUMNS)
 
 
 def _has_lone_gaps(row: Row) -> bool:

@@ -12,22 +12,14 @@ from hf_packing.core import columns as c
 from hf_packing.core.errors import IsolationError, PackingError, SetupError
 from hf_packing.core.schema import INPUT
 from hf_packing.core.structure import example_edges
-from hf_packing.training.batches.layout import (
-    SEGMENT_IDS,
-    TARGET_SEGMENT_IDS,
-    Batch,
-    Layout,
-    Row,
-    has_token_labels,
-    locate_examples,
-    segments_of,
-)
+from hf_packing.training.batches import layout
+from hf_packing.training.batches.layout import SEGMENT_IDS, TARGET_SEGMENT_IDS, Batch, Layout, Row, has_token_labels
 from hf_packing.training.batches.marks import NoLabels
 from hf_packing.training.collators.rows import packs_in
 
 #: In ``Loaded.counts``, followed by the name of a mixture's source.
 SOURCE = "source "
-_OF_OUR_ROWS = (c.SEQ_LENGTHS, c.IS_FILLER, c.LOSS_WEIGHTS, c.IMAGES)
+_OF_OUR_ROWS = {c.SEQ_LENGTHS, c.IS_FILLER, c.LOSS_WEIGHTS, c.IMAGES}
 USE_OURS = "pass data_collator=hp.PackedCollator(model) for packs and hp.PaddingCollator for other rows, or pass none"
 
 
@@ -70,16 +62,16 @@ class Collate:
         kept = [{name: row[name] for name in row if self.columns is None or name in self.columns} for row in given]
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(np.random.SeedSequence(seed).generate_state(1)[0]))
-            batch = self._checked(kept) if self.is_foreign else self.collator(kept)
+            batch = self._checked(real, kept) if self.is_foreign else self.collator(kept)
         return Loaded(batch, self._counts(real, batch) if self.is_training else {})
 
-    def _checked(self, rows: list[Batch]) -> Batch:
+    def _checked(self, rows: Sequence[Row], kept: list[Batch]) -> Batch:
         has_packs = c.INPUT_IDS in rows[0] and c.IS_FILLER not in rows[0]
         has_packs = has_packs and any(c.SEQ_LENGTHS in row or len(_lengths(row)) > 1 for row in rows)
         try:
-            batch = self.collator([dict(row) for row in rows])
+            batch = self.collator(kept)
         except (ValueError, TypeError, RuntimeError) as error:  # transformers' own padding fails on our columns
-            if isinstance(error, PackingError) or rows[0].keys().isdisjoint(_OF_OUR_ROWS):
+            if isinstance(error, PackingError) or _OF_OUR_ROWS.isdisjoint(rows[0]):
                 raise
             raise SetupError(f"the trainer's collator cannot take these rows ({error}): {USE_OURS}") from error
         if not isinstance(batch, Mapping):
@@ -105,9 +97,9 @@ class Collate:
         return dict(counts)
 
 
-def _with_boundaries(rows: list[Batch], batch: Batch) -> Batch:
+def _with_boundaries(rows: Sequence[Row], batch: Batch) -> Batch:
     """Raises ``IsolationError`` unless the batch keeps these packs' examples apart, and trains only their labels."""
-    segments, lengths = segments_of(batch), [length for row in rows for length in _lengths(row)]
+    segments, lengths = layout.segments_of(batch), [length for row in rows for length in _lengths(row)]
     shown = Layout.of(segments)
     leak = IsolationError(f"the trainer's collator would let the examples of a pack see each other: {USE_OURS}")
     is_joined = len(shown.lengths) < len(lengths) and shown.lengths.sum() >= sum(lengths)
@@ -118,7 +110,7 @@ def _with_boundaries(rows: list[Batch], batch: Batch) -> Batch:
     bare = rows if has_token_labels(batch) else [{**row, c.LABELS: None} for row in rows]
     examples = [example for pack in packs_in(bare, [], INPUT) for example in pack]
     try:
-        found = locate_examples(batch[c.INPUT_IDS], [example[c.INPUT_IDS] for example in examples])
+        found = layout.locate_examples(batch[c.INPUT_IDS], [example[c.INPUT_IDS] for example in examples])
     except IsolationError as error:
         raise IsolationError(f"{error}: {USE_OURS}") from error
     if not np.isin(found.starts, shown.starts).all():
@@ -154,6 +146,6 @@ def _lengths(row: Row) -> list[int]:
     if row.get(c.SEQ_LENGTHS) is not None:
         return [int(length) for length in row[c.SEQ_LENGTHS]]
     mask, positions = row.get(c.ATTENTION_MASK), row.get(c.POSITION_IDS)
-    if mask is None and np.ndim(positions) == 1:
+    if mask is None and positions is not None and np.ndim(positions) == 1:
         return list(np.diff(example_edges(len(row[c.INPUT_IDS]), None, positions, c.SEQ_LENGTHS)).tolist())
     return [len(row[c.INPUT_IDS]) if mask is None else int(np.count_nonzero(mask))]

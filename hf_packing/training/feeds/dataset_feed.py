@@ -51,19 +51,14 @@ class DatasetFeed(Feed):
         self._rows = dataset if has_transform else dataset.select_columns(list(dict.fromkeys(self._needed + counted)))
 
     def __len__(self) -> int:
-        whole, rest = divmod(
-            len(self.dataset if self._sampler is None else self._sampler), self.batch_size * self.options.ranks.count
-        )
+        rows = len(self.dataset if self._sampler is None else self._sampler)
+        whole, rest = divmod(rows, self.batch_size * self.options.ranks.count)
         return whole + int(rest > 0 and not self.options.drop_last)
 
     def settings(self) -> Stored:
         data = {"rows": len(self.dataset), "first rows": self._first_rows, "drop_last": self.options.drop_last}
-        return {
-            "seed": self.options.seed,
-            **data,
-            "sampler's order": self._order_digest,
-            STORED_EPOCH: self.stored_epoch,
-        }
+        order = {"sampler's order": self._order_digest, STORED_EPOCH: self.stored_epoch}
+        return {"seed": self.options.seed, **data, **order}
 
     def position(self) -> None:
         return None

@@ -22,7 +22,7 @@ from hf_packing.compat.repeat import for_pass
 from hf_packing.compat.stage import Node
 from hf_packing.core.errors import SetupError
 from hf_packing.executors.stream.origin import identity_of
-from hf_packing.executors.stream.reader import Place, Reader, first_rows
+from hf_packing.executors.stream.reader import Place, Reader, changes_from, first_rows, with_changes
 from hf_packing.stored.checkpoint import REPLAYS
 from hf_packing.stored.migrations import Stored
 from hf_packing.training.feeds.collate import Loaded
@@ -96,7 +96,7 @@ class StreamFeed(Feed):
         batches = _Batches(nodes, self._position["places"], self._position["next"], self.options, seed)
         for reader, loaded, changes in self._in_workers(batches, self._readers if self.options.workers else 0):
             places = list(self._position["places"])
-            places[reader] = _applied(changes, places[reader])
+            places[reader] = with_changes(changes, places[reader])
             self._position = {**self._position, "next": (reader + 1) % self._readers, "places": places}
             yield loaded
 
@@ -123,22 +123,9 @@ class _Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         with closing(Reader(self.nodes[number], reported, by_row=True, needs_same_rows=replays)) as reader:
             while len(rows := reader.read(size)) >= (size if self.options.drop_last else 1):
                 place = reader.place()
-                yield number, self.options.collate(rows, (*self.seed, number, reader.row)), _changes(place, reported)
+                yield (
+                    number,
+                    self.options.collate(rows, (*self.seed, number, reader.row)),
+                    changes_from(place, reported),
+                )
                 reported = place
-
-
-def _changes(new: Any, old: Any) -> Any:
-    """``new`` with ``...`` for each text that ``old`` has too. A place holds a whole window, which seldom changes."""
-    if isinstance(new, dict) and isinstance(old, dict):
-        return {name: _changes(value, old.get(name)) for name, value in new.items()}
-    if isinstance(new, list) and isinstance(old, list) and len(new) == len(old):
-        return list(map(_changes, new, old))
-    return ... if isinstance(new, str) and new == old else new
-
-
-def _applied(changes: Any, old: Any) -> Any:
-    if isinstance(changes, dict) and isinstance(old, dict):
-        return {name: _applied(value, old.get(name)) for name, value in changes.items()}
-    if isinstance(changes, list) and isinstance(old, list) and len(changes) == len(old):
-        return list(map(_applied, changes, old))
-    return old if changes is ... else changes

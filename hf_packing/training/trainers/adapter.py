@@ -10,19 +10,19 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, Trainer
 
-from hf_packing.compat.trainer import BEGIN_TRAINING, SAVE_ON_EVERY_RANK, Override, averages_batches
+from hf_packing.compat.trainer import BEGIN_TRAINING, SAVE_ON_EVERY_RANK, Override, averages_batches, forget_evaluation
 from hf_packing.core import columns as c
-from hf_packing.core.errors import IsolationError, PackingError
+from hf_packing.core.attributes import setting, setting_all
+from hf_packing.core.errors import DataError, IsolationError, PackingError
 from hf_packing.training.batches.layout import SEGMENT_IDS, Batch
+from hf_packing.training.batches.loss import LOSS_ITEMS, STEP_ITEMS, WEIGHT_BITS, exact_weights
 from hf_packing.training.batches.marks import marked
-from hf_packing.training.batches.weights import LOSS_ITEMS, STEP_ITEMS, WEIGHT_BITS, exact_weights
 from hf_packing.training.feeds.collate import USE_OURS, IdleBatch
 from hf_packing.training.isolation.behaviour import Sharing
 from hf_packing.training.isolation.model_parts import is_classifier, unwrap
 from hf_packing.training.isolation.patching.install import Installation, installation_of, uninstall
 from hf_packing.training.isolation.patching.losses import LOSS_ONLY
 from hf_packing.training.isolation.prepare import prepare_model
-from hf_packing.training.isolation.probing.running import setting, setting_all
 from hf_packing.training.trainers.check import SelfCheck
 from hf_packing.training.trainers.evaluation import evaluation_loop
 from hf_packing.training.trainers.loading import DataLoading
@@ -30,10 +30,8 @@ from hf_packing.training.trainers.run import Run
 from hf_packing.training.trainers.step import weigh_step, zero_gradients
 
 
-def has_own_loss(trainer: Trainer, compute_loss: object) -> bool:
-    """Whether anything but ``Trainer`` itself or TRL computes it."""
-    is_theirs = str(getattr(compute_loss, "__module__", "")).startswith(("transformers.", "trl."))
-    return not is_theirs or trainer.compute_loss_func is not None
+def is_users(method: object) -> bool:
+    return not str(getattr(method, "__module__", "")).startswith(("transformers.", "trl."))
 
 
 class TrainerAdapter:
@@ -52,8 +50,8 @@ class TrainerAdapter:
         self.share = 1.0
         is_from_trl = any(base.__module__.startswith("trl.") for base in type(trainer).__mro__)
         self.loading = DataLoading(trainer, self.prepare_models, takes_over=self.is_sft or not is_from_trl)
-        self.run, self.accepted_items = Run(trainer), trainer.model_accepts_loss_kwargs
-        wrappers: dict[str, Callable[..., Any]] = {
+        self.run = Run(trainer)
+        wrappers: dict[str, Any] = {
             BEGIN_TRAINING: self._begin,
             "get_batch_samples": self._get_step,
             "training_step": self._training_step,
@@ -78,7 +76,6 @@ class TrainerAdapter:
             uninstall(model)
         self.loading.undo()
         self.trainer.pop_callback(self.run)
-        self.trainer.model_accepts_loss_kwargs = self.accepted_items
         del self.trainer.hf_packing_adapter
 
     def prepare_models(self, is_needed: bool) -> None:
@@ -114,6 +111,7 @@ class TrainerAdapter:
     def _begin(self, begin: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         self.checked_modes.discard(True)
         self.restore()
+        forget_evaluation(self.trainer)
         if self.trainer.model_init is not None:  # a loader of the subclass's own has not shown us the new model
             self.prepare_models(self.loading.training_rows.has_packs)
         return self.run.begin(begin, *arguments, **keywords)
@@ -125,6 +123,9 @@ class TrainerAdapter:
         has_boundaries = SEGMENT_IDS in batches[0] or c.POSITION_IDS in batches[0] or is_classifier(self.trainer.model)
         if rows.has_packs and self.run.feed is None and not has_boundaries:
             raise IsolationError(f"the trainer's own loader gives packs without their boundaries: {USE_OURS}")
+        is_unlabelled = c.LABELS not in batches[0] and is_classifier(self.trainer.model)
+        if rows.has_packs and is_unlabelled and not is_users(type(self.trainer).compute_loss):
+            raise DataError("these packs have no classes to train on: pack them with keep_columns=['label']")
         if rows.is_ours or SEGMENT_IDS in batches[0]:
             shares, labels = weigh_step(self.trainer, batches)
             self.shares = {id(self._complete(batch)): share for batch, share in zip(batches, shares, strict=True)}
@@ -151,8 +152,9 @@ class TrainerAdapter:
         return is_prepared or any(each.name == name or each.kind == each.VAR_KEYWORD for each in parameters)
 
     def _training_step(self, step: Callable[..., Any], model: Any, inputs: Batch, *more: Any, **keywords: Any) -> Any:
-        share = self.shares.get(id(inputs), 1.0)
-        with self._savings(True in self.checked_modes), setting(self, share=share):
+        if True not in self.checked_modes and id(inputs) in self.shares and SEGMENT_IDS in inputs:
+            self._check_own_step(model, inputs, keywords.get(STEP_ITEMS, more[0] if more else None))
+        with self._savings(True in self.checked_modes), setting(self, share=self.shares.get(id(inputs), 1.0)):
             if not isinstance(inputs, IdleBatch):
                 return step(model, inputs, *more, **keywords)
             with zero_gradients(model):
@@ -171,9 +173,11 @@ class TrainerAdapter:
             inputs = self._complete(dict(inputs))
         if WEIGHT_BITS in inputs and c.LOSS_WEIGHTS in inputs:  # DeepSpeed has rounded them
             inputs = {**inputs, c.LOSS_WEIGHTS: exact_weights(inputs)}
-        if self.trainer.model.training not in self.checked_modes:
-            self._check(compute, model, inputs, keywords.get(STEP_ITEMS))
+        is_checked = self.trainer.model.training in self.checked_modes
+        difference = None if is_checked else self._check(compute, model, inputs, keywords.get(STEP_ITEMS))
         loss = self._loss(compute, model, inputs, *more, **keywords)
+        if difference is not None:  # only now, since a loss that fails anyway has its own error
+            warnings.warn(f"hf_packing has switched its savings off for this trainer: {difference}", stacklevel=2)
         # The trainer gives each batch the same weight, though they hold different numbers of items.
         if self.share != 1 and self.loss_is_mean and averages_batches(self.trainer, keywords.get(STEP_ITEMS)):
             return (loss[0] * self.share, *loss[1:]) if isinstance(loss, tuple) else loss * self.share
@@ -182,7 +186,8 @@ class TrainerAdapter:
     def _loss(self, compute: Callable[..., Any], model: Any, inputs: Batch, *more: Any, **keywords: Any) -> Any:
         trainer = self.trainer
         if not isinstance(trainer.model, PreTrainedModel) and not hasattr(trainer.model, "peft_config"):
-            inputs = {k: v for k, v in inputs.items() if k not in (SEGMENT_IDS, WEIGHT_BITS) or self._model_takes(k)}
+            optional = (WEIGHT_BITS, *((SEGMENT_IDS, c.POSITION_IDS, "use_cache") if SEGMENT_IDS in inputs else ()))
+            inputs = {name: inputs[name] for name in inputs if name not in optional or self._model_takes(name)}
         # Only `Trainer`'s own loss is known not to look at the logits. TRL's ask for what they need by themselves.
         elif self.may_save and getattr(compute, "__func__", None) is Trainer.compute_loss and installation_of(model):
             reads_logits = keywords.get("return_outputs") or any(more[:1])
@@ -191,20 +196,29 @@ class TrainerAdapter:
         with self._savings(are_on=True):
             return compute(model, inputs, *more, **keywords)
 
-    def _check(self, compute: Callable[..., Any], model: Any, batch: Batch, step_items: Any) -> None:
+    def _check(self, compute: Callable[..., Any], model: Any, batch: Batch, step_items: Any) -> str | None:
         trainer = self.trainer
         check = SelfCheck(trainer, self.installations, partial(self._loss, compute), model, batch, step_items)
         difference = check.difference_from_plain()
         if difference is not None:
             self.may_save = False
             check.refuse_if_packs_differ()
-            warnings.warn(f"hf_packing has switched its savings off for this trainer: {difference}", stacklevel=2)
         if trainer.model.training and self.shares:
             check.refuse_unused_weights(c.LOSS_WEIGHTS in self.loading.training_rows.columns, self.is_sft)
-            is_stock = not has_own_loss(trainer, compute)
+            is_stock = not is_users(compute) and trainer.compute_loss_func is None
             may_weigh = averages_batches(trainer, step_items) or (is_stock and not self.is_sft)
             has_several_batches = trainer.args.gradient_accumulation_steps * trainer.args.world_size > 1
             self.loss_is_mean = has_several_batches and may_weigh and check.is_mean_over_batch()
             if self.loss_is_mean and is_stock:  # the model may take the step's items, but it ignores them
                 trainer.model_accepts_loss_kwargs = False
         self.checked_modes |= {False, trainer.model.training}
+        return difference
+
+    def _check_own_step(self, model: Any, batch: Batch, step_items: Any) -> None:
+        """For a ``training_step`` that computes the loss itself, and so never comes to ``compute_loss``."""
+        step = type(self.trainer).training_step
+        if is_users(step) and {"compute_loss", "training_step"}.isdisjoint(inspect.unwrap(step).__code__.co_names):
+            self.checked_modes.add(True)
+            check = SelfCheck(self.trainer, self.installations, partial(step, self.trainer), model, batch, step_items)
+            check.refuse_if_packs_differ()
+            check.refuse_unused_weights(c.LOSS_WEIGHTS in self.loading.training_rows.columns, self.is_sft)

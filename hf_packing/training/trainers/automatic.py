@@ -8,18 +8,15 @@ from typing import Any
 
 from transformers import Trainer
 
-from hf_packing.compat.trainer import Loading, kept_columns
+from hf_packing.compat.collators import harms_labels, is_stock_collator
+from hf_packing.compat.trainer import Loading, collator_with_columns_removed, kept_columns
 from hf_packing.core import columns as c
-from hf_packing.core.errors import SetupError
+from hf_packing.core.attributes import setting
+from hf_packing.core.errors import IsolationError, SetupError
 from hf_packing.executors.contents import contents_of
 from hf_packing.training.collators.rows import COLUMNS_READ
-from hf_packing.training.trainers.adapter import TrainerAdapter, has_own_loss
-from hf_packing.training.trainers.loading import (
-    is_default_collator,
-    is_our_collator,
-    is_stock_collator,
-    uses_packed_collator,
-)
+from hf_packing.training.trainers.adapter import TrainerAdapter, is_users
+from hf_packing.training.trainers.loading import is_our_collator, uses_packed_collator
 
 
 def init_trainer(init: Callable[..., None], trainer: Trainer, /, *arguments: Any, **keywords: Any) -> None:
@@ -34,10 +31,14 @@ def make_loader(make: Callable[..., Any], trainer: Trainer, /, *arguments: Any, 
     make_theirs, adapter = partial(make, trainer, *arguments, **keywords), getattr(trainer, "hf_packing_adapter", None)
     if adapter is None and _asks_for_preparing(trainer, loading.dataset):
         adapter = TrainerAdapter(trainer)
-    if adapter is None:
-        return make_theirs()
-    adapter.restore()
-    return adapter.loading.loader(loading, make_theirs)
+    # Only its rows show what a generator or a class of the user's holds, and reading one early might use it up.
+    is_opaque = is_stock_collator(trainer.data_collator) and not getattr(loading.dataset, "column_names", None)
+    guard = collator_with_columns_removed(trainer, lambda collator: partial(_refuse_our_rows, collator))
+    with setting(trainer, **guard if is_opaque and not contents_of(loading.dataset).columns else {}):
+        if adapter is None:
+            return make_theirs()
+        adapter.restore()
+        return adapter.loading.loader(loading, make_theirs)
 
 
 def prepare_for_sft(prepare: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
@@ -45,6 +46,7 @@ def prepare_for_sft(prepare: Callable[..., Any], /, *arguments: Any, **keywords:
     call = inspect.signature(prepare).bind(*arguments, **keywords)
     given = call.arguments
     contents = contents_of(given["dataset"])
+    contents = contents if contents.columns else contents_of([next(iter(given["dataset"]), None)])  # as it has itself
     has_only_lengths = not contents.is_marked and c.LOSS_WEIGHTS not in contents.columns  # as TRL's own packs have
     if contents.has_buckets:
         return given["dataset"]
@@ -56,6 +58,16 @@ def prepare_for_sft(prepare: Callable[..., Any], /, *arguments: Any, **keywords:
     return prepare(*call.args, **call.kwargs)
 
 
+def _refuse_our_rows(collator: Callable[[list[Any]], Any], rows: list[Any]) -> Any:
+    contents = contents_of(rows[:1])
+    if contents.has_packs or (contents.needs_our_collator and contents.is_marked):
+        raise IsolationError(
+            "this dataset gives rows of hf_packing, which the trainer could not see beforehand: pass "
+            "data_collator=hp.PackedCollator(model), or give it the packs or buckets themselves"
+        )
+    return collator(rows)
+
+
 def _asks_for_preparing(trainer: Trainer, dataset: Any) -> bool:
     contents, collator = contents_of(dataset), trainer.data_collator
     if uses_packed_collator(trainer) or (contents.is_ours and contents.is_marked):
@@ -63,8 +75,8 @@ def _asks_for_preparing(trainer: Trainer, dataset: Any) -> bool:
     if is_our_collator(collator):
         return not contents.columns.isdisjoint(COLUMNS_READ - {c.ATTENTION_MASK})
     if not contents.is_ours:
-        return c.ENCODED_WITH in contents.columns and is_default_collator(collator)
+        return c.ENCODED_WITH in contents.columns and harms_labels(collator, c.LABELS in contents.columns)
     # The columns may be the user's own. They are ours if nothing else would read them.
     if trainer.args.remove_unused_columns:
         return not (contents.columns & {c.SEQ_LENGTHS, c.LOSS_WEIGHTS}) <= set(kept_columns(trainer))
-    return is_stock_collator(collator) and not has_own_loss(trainer, trainer.compute_loss)
+    return is_stock_collator(collator) and not is_users(trainer.compute_loss)

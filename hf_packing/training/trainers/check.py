@@ -4,8 +4,9 @@ import copy
 import random
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,12 @@ from transformers import Trainer
 
 from hf_packing.compat.trainer import shifts_labels
 from hf_packing.core import columns as c
+from hf_packing.core.attributes import setting, setting_all
 from hf_packing.core.errors import IsolationError, PackingError, SetupError
 from hf_packing.training.batches.layout import SEGMENT_IDS, Batch, has_token_labels, segments_of
-from hf_packing.training.batches.weights import count_trained, weight_entries
+from hf_packing.training.batches.loss import count_trained, weight_entries
 from hf_packing.training.isolation.model_parts import unwrap
+from hf_packing.training.isolation.patching.forwards import Forward
 from hf_packing.training.isolation.patching.install import Installation
 from hf_packing.training.isolation.probing import running
 from hf_packing.training.trainers.samples import two_examples, two_rows
@@ -32,15 +35,9 @@ class SelfCheck:
     """Every rank makes the same calls, and comes to the same verdict. Nothing is left of them afterwards."""
 
     def __init__(
-        self,
-        trainer: Trainer,
-        installations: list[Installation],
-        compute_loss: Callable[..., Any],
-        model: torch.nn.Module,
-        batch: Batch,
-        step_items: object,
+        self, trainer: Trainer, prepared: list[Installation], loss: Forward, model: Any, batch: Batch, step_items: Any
     ) -> None:
-        self.trainer, self.installations, self.compute_loss = trainer, installations, compute_loss
+        self.trainer, self.installations, self.compute_loss = trainer, prepared, loss
         self.model = model.module if isinstance(model, torch.nn.DataParallel) else model
         self.limit = _ALLOWANCE * running.tolerance_of(model, _PRECISIONS.get(trainer.accelerator.mixed_precision))
         has_positions = torch.is_tensor(batch.get(c.INPUT_IDS)) and batch.get(c.POSITION_IDS) is not None
@@ -54,6 +51,7 @@ class SelfCheck:
 
     def difference_from_plain(self) -> str | None:
         """In words."""
+        self.plain_states: list[torch.Tensor] = []
         expected_loss, expected, failure = self._try(self.plain, is_bypassed=True)
         if self._on_any_rank(failure is not None):  # the user's loss may need gradients, or more than these tokens
             reason = f"its loss cannot be checked on a part of a batch without gradients ({failure!r})"
@@ -70,11 +68,11 @@ class SelfCheck:
 
     def refuse_if_packs_differ(self) -> None:
         """Once the savings are off. Noise that could not be held steady is switched off too."""
-        if not self.has_packs or self.loss is None:
-            return
-        with running.evaluating(self.model) if self._on_any_rank(self.is_random) else nullcontext():
-            self.is_random, difference = False, self.difference_from_plain()
-        if difference is not None and not self._on_any_rank(self.is_random):
+        difference = self.difference_from_plain() if self.has_packs else None
+        if difference is not None and self._on_any_rank(self.is_random):
+            with running.evaluating(self.model):
+                self.is_random, difference = False, self.difference_from_plain()
+        if difference is not None and self.loss is not None and not self._on_any_rank(self.is_random):
             raise IsolationError(
                 f"this trainer gives other results on a pack than on its examples alone: {difference}. An adapter, a "
                 "hook or the loss reads the shape of the batch, or a call leaves out segment_ids. Have it follow "
@@ -121,17 +119,43 @@ class SelfCheck:
                 raise
             return np.nan, [], error
 
+    def _observe(self, found: list[torch.Tensor], states: torch.Tensor, real: torch.Tensor | None) -> torch.Tensor:
+        """On packs, the loss always gets the plain run's states, so that no rounding hides what it makes of them.
+
+        The first example's are magnified. Its one label then stands out, and shows the weight that the loss gives it.
+        """
+        is_masked = real is not None and real.shape == states.shape[:2]
+        found.append(states[real.to(states.device)] if real is not None and is_masked else states.flatten(0, -2))
+        self.plain_states += found[len(self.plain_states) :]
+        plain = self.plain_states[len(found) - 1]
+        if not self.has_packs or plain.numel() != states.numel():
+            return states
+        return torch.cat([plain[: len(plain) // 2] * 64, plain[len(plain) // 2 :]]).view(states.shape)
+
     def _run(self, batch: Batch, **options: object) -> tuple[float, list[torch.Tensor]]:
         """The loss, and the hidden states of each call of a prepared model."""
         states: list[torch.Tensor] = []
         changes: list[tuple[object, dict[str, object]]] = [(each.options, options) for each in self.installations]
-        changes += [(each.calls, {"recorded": states}) for each in self.installations if each.calls]
+        changes += [
+            (each.calls, {"observer": partial(self._observe, states)}) for each in self.installations if each.calls
+        ]
         device = self.trainer.args.device
-        with running.setting_all(changes), _without_trace(self.trainer, self.model), _SteadyNoise():
+        with setting_all(changes), _without_trace(self.trainer, self.model), _SteadyNoise():
             before = _random_states(device)
-            loss = self.compute_loss(self.model, copy.copy(batch), num_items_in_batch=self.step_items)
+            try:
+                loss = self.compute_loss(self.model, copy.copy(batch), num_items_in_batch=self.step_items)
+            except _StopAtBackward as stop:
+                (loss,) = stop.args
             self.is_random |= not all(map(torch.equal, before, _random_states(device)))
         return float(loss.float().mean()), states
+
+
+class _StopAtBackward(BaseException):
+    """Ends a ``training_step`` of the user's before it changes anything. It carries the loss."""
+
+
+def _stop(loss: torch.Tensor, **options: object) -> None:
+    raise _StopAtBackward(loss)
 
 
 class _SteadyNoise(TorchFunctionMode):  # type: ignore[misc]
@@ -139,6 +163,8 @@ class _SteadyNoise(TorchFunctionMode):  # type: ignore[misc]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name == "backward":
+            _stop(args[0])
         if "dropout" in name and name != "native_dropout":
             return args[0]
         if name in ("uniform_", "normal_"):  # the upper bound, or the spread
@@ -161,7 +187,8 @@ def _without_trace(trainer: Trainer, model: torch.nn.Module) -> Iterator[None]:
     try:
         with (
             running.same_random_state(trainer.args.device),
-            running.setting(trainer, log=lambda *arguments, **keywords: None),
+            setting(trainer, log=lambda *arguments, **keywords: None),
+            setting(trainer.accelerator, backward=_stop),
             running.without_dropout(model),
             running.without_zero_weights(torch.nn.Module() if trainer.is_fsdp_enabled else model),
             torch.compiler.set_stance("force_eager"),

@@ -13,12 +13,12 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from hf_packing.compat.trainer import shifts_labels
 from hf_packing.core import columns as c
+from hf_packing.core.attributes import setting
 from hf_packing.core.errors import SetupError
 from hf_packing.training.batches.layout import SEGMENT_IDS, Batch, Layout, segments_of
-from hf_packing.training.batches.weights import LOSS_ITEMS, count_trained
+from hf_packing.training.batches.loss import LOSS_ITEMS, count_trained
 from hf_packing.training.feeds.collate import IdleBatch
 from hf_packing.training.feeds.feed import Feed
-from hf_packing.training.isolation.probing.running import setting
 
 
 def evaluation_loop(

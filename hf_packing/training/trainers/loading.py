@@ -2,20 +2,29 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from datasets import Dataset, IterableDataset
-from transformers import PreTrainedModel, Trainer, default_data_collator
+from transformers import PreTrainedModel, Trainer
 
+from hf_packing.compat.collators import (
+    harms_labels,
+    is_default_collator,
+    is_stock_collator,
+    makes_labels,
+    masks_as_bert,
+)
 from hf_packing.compat.trainer import KEPT_COLUMNS, Loading, kept_columns
 from hf_packing.core import columns as c
+from hf_packing.core.attributes import setting
 from hf_packing.core.errors import IsolationError
 from hf_packing.executors.contents import Contents, contents_of
 from hf_packing.templates.tokenizing.tokenizer import takes_images
 from hf_packing.training.collators.packed import CUTS_FLASH_BOUNDARIES, PackedCollator
 from hf_packing.training.collators.padding import PaddingCollator
-from hf_packing.training.collators.rows import COLUMNS_READ
+from hf_packing.training.collators.rows import COLUMNS_READ, LOST_COLUMNS
 from hf_packing.training.feeds.collate import Collate
 from hf_packing.training.feeds.dataset_feed import DatasetFeed
 from hf_packing.training.feeds.feed import FeedOptions
@@ -24,16 +33,10 @@ from hf_packing.training.feeds.stream_feed import StreamFeed
 from hf_packing.training.isolation.model_parts import config_of, is_masked_lm, unwrap
 from hf_packing.training.isolation.patching.install import installation_of
 from hf_packing.training.isolation.prepare import prepare_model
-from hf_packing.training.isolation.probing.running import setting
 from hf_packing.transforms.mix import warn_of_lost_schedule
 
 logger = logging.getLogger(__name__)
 
-#: What a trainer takes when it is given none.
-_DEFAULT_COLLATORS = {"default_data_collator", "DefaultDataCollator", "DataCollatorWithPadding"}
-#: These only pad or join rows, so ours can do their job.
-_STOCK_COLLATORS = {"DataCollatorForSeq2Seq", "DataCollatorWithFlattening", "DataCollatorForLanguageModeling"}
-_STOCK_COLLATORS |= _DEFAULT_COLLATORS
 #: ``PaddingCollator`` passes on no other arguments of a model.
 _PLAIN_COLUMNS = {c.INPUT_IDS, c.ATTENTION_MASK, c.TOKEN_TYPE_IDS, c.LABELS, "label"}
 _FOR_WORKERS = ("prefetch_factor", "multiprocessing_context")
@@ -43,17 +46,6 @@ def is_our_collator(collator: object) -> bool:
     return isinstance(collator, PackedCollator | PaddingCollator)
 
 
-def is_stock_collator(collator: object, names: set[str] = _STOCK_COLLATORS) -> bool:
-    """A subclass is not. Nor is one that masks tokens."""
-    kind = collator if collator is default_data_collator else type(collator)
-    is_theirs = kind.__module__.startswith(("transformers.", "trl."))
-    return is_theirs and getattr(kind, "__name__", "") in names and not getattr(collator, "mlm", False)
-
-
-def is_default_collator(collator: object) -> bool:
-    return is_stock_collator(collator, _DEFAULT_COLLATORS)
-
-
 def uses_packed_collator(trainer: Trainer) -> bool:
     """Whether it has one, or may have the one that was made for its model inside a function or a loader of its own."""
     if is_our_collator(trainer.data_collator):
@@ -61,6 +53,10 @@ def uses_packed_collator(trainer: Trainer) -> bool:
     installation, own_loader = installation_of(trainer.model), type(trainer).get_train_dataloader
     may_hide_it = not is_stock_collator(trainer.data_collator) or own_loader is not Trainer.get_train_dataloader
     return installation is not None and bool(installation.columns) and may_hide_it
+
+
+def _on_examples(collator: Callable[[list[Any]], Any], buckets: list[Any]) -> Any:
+    return collator([{c.INPUT_IDS: ids} for bucket in buckets for ids in bucket[c.INPUT_IDS]])
 
 
 class DataLoading:
@@ -73,7 +69,7 @@ class DataLoading:
         self.takes_over = takes_over
         #: The collator that the trainer came with, and those that stand in for it, by model and kind of rows.
         self.given: Any = trainer.data_collator
-        self._made: dict[tuple[int, bool, bool], Any] = {}
+        self._made: dict[object, Any] = {}
         self.training_rows = contents_of(trainer.train_dataset)
         trainer.data_collator = self._collator_for(self.training_rows)
 
@@ -114,11 +110,15 @@ class DataLoading:
         trainer = self.trainer
         if trainer.data_collator not in self._made.values():  # the user may have set another
             self.given = trainer.data_collator
-        has_weights = c.LOSS_WEIGHTS in contents.columns
+        has_weights, has_labels = c.LOSS_WEIGHTS in contents.columns, c.LABELS in contents.columns
         self.prepare_models(self.takes_over and (contents.has_packs or has_weights or uses_packed_collator(trainer)))
-        is_needed = contents.needs_our_collator and is_stock_collator(self.given)
-        # The default collator cannot pad labels.
-        if not is_needed and (contents.is_marked or self._made) and is_default_collator(self.given):
+        masks = makes_labels(self.given) and getattr(self.given, "mlm", False)
+        has_only_tokens = contents.has_buckets and not has_weights and c.IMAGES not in contents.columns
+        if has_only_tokens and makes_labels(self.given) and (masks or not has_labels):
+            return self._made.setdefault(id(self.given), partial(_on_examples, self.given))
+        can_mask = masks and contents.has_packs and masks_as_bert(self.given) and is_masked_lm(trainer.model)
+        is_needed = contents.needs_our_collator and is_stock_collator(self.given) and (can_mask or not masks)
+        if not is_needed and (contents.is_marked or self._made) and harms_labels(self.given, has_labels):
             arguments = contents.columns.intersection(kept_columns(trainer))
             is_needed = c.INPUT_IDS in arguments and arguments <= _PLAIN_COLUMNS
         if not is_needed or not self.takes_over:
@@ -138,6 +138,8 @@ class DataLoading:
         has_images, config = c.IMAGES in contents.columns and takes_images(processor), config_of(model)
         collator: Any
         if contents.has_packs:
+            if getattr(given, "mlm", False):
+                processor, options["mlm_probability"] = given.tokenizer, given.mlm_probability
             can_mask = is_masked_lm(model) and getattr(processor, "mask_token_id", None) is not None
             with setting(prepare_model(model), columns=set()):  # a later trainer must not take it for the user's
                 collator = PackedCollator(model, processor if has_images or can_mask else None, **options)
@@ -156,9 +158,7 @@ class DataLoading:
     def _refuse_cutting(self, contents: Contents) -> None:
         trainer = self.trainer
         if contents.has_packs and contents.columns.isdisjoint((c.SEQ_LENGTHS, c.POSITION_IDS)):
-            raise IsolationError(
-                "these rows are packs that have lost their boundaries: keep position_ids or seq_lengths"
-            )
+            raise IsolationError(f"{LOST_COLUMNS}, also in a format or a transform")
         parallelism = getattr(trainer.accelerator, "parallelism_config", None)
         if parallelism is not None and (parallelism.cp_enabled or parallelism.sp_enabled):
             raise IsolationError(

@@ -17,6 +17,7 @@ from hf_packing.training.feeds.collate import SOURCE
 from hf_packing.training.feeds.dataset_feed import STORED_EPOCH, DatasetFeed
 from hf_packing.training.feeds.feed import Feed
 
+_ONLY_THE_MODEL = "it was saved with save_only_model=True"
 _TO_GO_ON = "To go on without the place in the data, pass ignore_data_skip=True"
 
 
@@ -82,15 +83,11 @@ class Run(TrainerCallback):  # type: ignore[misc]
         return {"tokens_per_second": recent["tokens"] / seconds, "fill": recent["tokens"] / recent["slots"], **shares}
 
     def _settings(self, feed: Feed) -> Stored:
-        settings = {
-            "number of ranks": feed.options.ranks.count,
-            "streaming": feed.position() is not None,
-            **feed.settings(),
-        }
+        settings = {"number of ranks": feed.options.ranks.count, "streaming": feed.position() is not None}
         if feed.position() is None:  # the trainer finds its place by counting steps
             settings["batch size"] = feed.batch_size
             settings["gradient accumulation"] = self.trainer.args.gradient_accumulation_steps
-        return settings
+        return settings | feed.settings()
 
     def _load(self, feed: Feed, folder: Path) -> None:
         path, first = (folder / feed_state_name(process) for process in (self.trainer.args.process_index, 0))
@@ -116,13 +113,8 @@ class Run(TrainerCallback):  # type: ignore[misc]
         epoch, part = divmod(state.epoch or 0, 1)
         if isinstance(feed, DatasetFeed) and not (epoch and part):
             return
-        if not any(folder.glob("rng_state*")):
-            raise SetupError(
-                f"{folder} holds no state of the data: it was saved with save_only_model=True. {_TO_GO_ON}"
-            )
-        if not isinstance(feed, DatasetFeed) or any("fill" in entry for entry in state.log_history):
-            raise SetupError(
-                f"{folder} holds no state of the data: the file was removed, or the trainer was not prepared. "
-                + _TO_GO_ON
-            )
+        is_whole = any(folder.glob("rng_state*"))
+        if not is_whole or not isinstance(feed, DatasetFeed) or any("fill" in entry for entry in state.log_history):
+            why = "the file was removed, or the trainer was not prepared" if is_whole else _ONLY_THE_MODEL
+            raise SetupError(f"{folder} holds no state of the data: {why}. {_TO_GO_ON}")
         feed.stored_epoch = int(epoch)

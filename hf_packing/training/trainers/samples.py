@@ -8,8 +8,8 @@ import torch
 from hf_packing.core import columns as c
 from hf_packing.training.batches import layout
 from hf_packing.training.batches.layout import SEGMENT_IDS, TARGET_SEGMENT_IDS, Batch, Layout
+from hf_packing.training.batches.loss import WEIGHT_BITS
 from hf_packing.training.batches.marks import marked
-from hf_packing.training.batches.weights import WEIGHT_BITS
 from hf_packing.training.isolation.attention.kernels import FLASH_ARGUMENTS
 
 _TOKENS_OF_AN_EXAMPLE = 32
@@ -69,10 +69,9 @@ def _in_window(name: str, rows: torch.Tensor, has_images: bool) -> torch.Tensor:
     if name in (SEGMENT_IDS, TARGET_SEGMENT_IDS, c.ATTENTION_MASK):
         return torch.ones_like(rows)
     if name == c.LABELS and not rows.is_floating_point():
-        rows[:, max(1, rows.shape[1] - 2) :].clamp_(min=0)  # an idle batch has none
-        # With equal counts, a mean over rows would pass for one over tokens.
-        if (rows[0] == c.IGNORE).sum() == (rows[1] == c.IGNORE).sum():
-            rows[0, -1] = c.IGNORE
+        # One label against many, so that a mean over rows cannot pass for one over tokens. An idle batch has none.
+        rows[:, 1:].clamp_(min=0)
+        rows[0, :-1], rows[0, -1] = c.IGNORE, 0 if rows.shape[1] > 1 else c.IGNORE
     return rows * 0 if has_images and name.endswith(c.TOKEN_TYPE_IDS) else rows
 
 

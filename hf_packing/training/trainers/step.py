@@ -9,7 +9,7 @@ from transformers import Trainer
 from hf_packing.compat.trainer import shifts_labels
 from hf_packing.core import columns as c
 from hf_packing.training.batches.layout import Batch
-from hf_packing.training.batches.weights import LOSS_ITEMS, count_trained, weight_entries
+from hf_packing.training.batches.loss import LOSS_ITEMS, count_trained, weight_entries
 from hf_packing.training.feeds.collate import IdleBatch
 from hf_packing.training.isolation.model_parts import is_whole
 

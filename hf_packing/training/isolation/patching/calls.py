@@ -1,5 +1,6 @@
 """What a prepared decoder or encoder does with a call: keep its examples apart, or run its tree of prefixes."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -27,8 +28,8 @@ class Calls:
     def __init__(self, triage: Triage, loss: HeadLoss) -> None:
         self.triage = triage
         self.loss = loss
-        #: While this is a list, the hidden states of each call's real tokens are added to it.
-        self.recorded: list[torch.Tensor] | None = None
+        #: For a trainer's check: it is given each call's hidden states and mask, and returns those that the head gets.
+        self.observer: Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor] | None = None
 
     def run_head(self, module: PreTrainedModel, forward: Forward, inputs: Batch) -> Any:
         call = self._outer_call() or self.triage.call_for(module, inputs)
@@ -61,17 +62,15 @@ class Calls:
 
     def _run_for_head(self, is_backbone: bool, module: Any, forward: Forward, inputs: Batch, call: Call) -> Any:
         """The first module beneath the head takes and gives the batch's own shape, whatever runs inside."""
-        real = None if self.recorded is None else padding_mask(inputs)
+        real = None if self.observer is None else padding_mask(inputs)
         if call.segments is not None and inputs.get(c.INPUT_IDS) is not None and has_neftune(module):
             width = torch.full(call.layout.shape, call.layout.shape[1])
             inputs[ROW_LENGTHS] = call.layout.example_lengths() if call.has_packs else width
             forward = partial(with_noise, module, forward)
         run = partial(self._run, is_backbone, module, forward, call=call)
         outputs = run(inputs) if call.tree is None else _run_on_tree(run, inputs, call)
-        if self.recorded is not None and getattr(outputs, "last_hidden_state", None) is not None:
-            states = outputs.last_hidden_state
-            states = states[real.to(states.device)] if real is not None and real.shape == states.shape[:2] else states
-            self.recorded.append(states.flatten(0, -2))
+        if self.observer is not None and getattr(outputs, "last_hidden_state", None) is not None:
+            outputs["last_hidden_state"] = self.observer(outputs.last_hidden_state, real)
         if call.head_places is not None:
             states = outputs.last_hidden_state.flatten(0, 1)
             outputs["last_hidden_state"] = states.index_select(0, call.head_places.to(states.device))[None]

@@ -10,8 +10,8 @@ from hf_packing.compat.transformers import has_own_loss_function
 from hf_packing.core import columns as c
 from hf_packing.core.errors import SetupError
 from hf_packing.training.batches.layout import SEGMENT_IDS, TARGET_SEGMENT_IDS, Batch
+from hf_packing.training.batches.loss import LOSS_ITEMS, STEP_ITEMS, WEIGHT_BITS, exact_weights
 from hf_packing.training.batches.marks import NoLabels
-from hf_packing.training.batches.weights import LOSS_ITEMS, STEP_ITEMS, WEIGHT_BITS, exact_weights
 from hf_packing.training.isolation.attention.dispatch import Call
 from hf_packing.training.isolation.behaviour import Options
 from hf_packing.training.isolation.patching.forwards import Forward, without

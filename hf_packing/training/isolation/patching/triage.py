@@ -8,8 +8,8 @@ from hf_packing.compat.transformers import attention_implementation
 from hf_packing.core import columns as c
 from hf_packing.core.errors import IsolationError, SetupError
 from hf_packing.training.batches.layout import SEGMENT_IDS, Batch, infer_segments, padding_mask, text_positions
+from hf_packing.training.batches.loss import LOSS_ITEMS, STEP_ITEMS, WEIGHT_BITS
 from hf_packing.training.batches.marks import MarkedIds
-from hf_packing.training.batches.weights import LOSS_ITEMS, STEP_ITEMS, WEIGHT_BITS
 from hf_packing.training.isolation.attention.dispatch import Call
 from hf_packing.training.isolation.attention.kernels import FLASH_ARGUMENTS
 from hf_packing.training.isolation.attention.tree import PrefixTree

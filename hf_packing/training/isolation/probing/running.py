@@ -1,38 +1,18 @@
 """Running a user's model for a comparison, and leaving it as it was."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 
+from hf_packing.core.attributes import setting_all
 from hf_packing.training.batches.layout import Row
 from hf_packing.training.isolation.model_parts import config_of, is_whole, text_config_of, unwrap
 
 FLOAT32_TOLERANCE = 1e-4
 _TF32_TOLERANCE = 1e-2
 _TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 1e-2}
-
-
-@contextmanager
-def setting(owner: object, **values: object) -> Iterator[None]:
-    """These attributes of one object, for the time being."""
-    before = {name: vars(owner)[name] for name in values if name in vars(owner)}
-    vars(owner).update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            vars(owner).pop(name, None)
-        vars(owner).update(before)
-
-
-@contextmanager
-def setting_all(changes: Iterable[tuple[object, dict[str, object]]]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for owner, values in changes:
-            stack.enter_context(setting(owner, **values))
-        yield
 
 
 def same_random_state(device: torch.device) -> AbstractContextManager[None]:
