@@ -48,9 +48,8 @@ def marked(ids: torch.Tensor, needs_preparing: bool, has_packs: bool = False, ha
     if not (needs_preparing or has_packs or has_images):
         return ids
     result = unmarked(ids).as_subclass(MarkedIds)
-    vars(result).update(
-        unmarked=unmarked(ids), needs_preparing=needs_preparing, has_packs=has_packs, has_images=has_images
-    )
+    result.unmarked, result.needs_preparing = unmarked(ids), needs_preparing
+    result.has_packs, result.has_images = has_packs, has_images
     return result
 
 

@@ -41,9 +41,8 @@ def as_declared(rows: Sequence[Row]) -> list[Row]:
 
 def _fits_the_ids(row: Row, name: str) -> bool:
     """Then a later step has filled the column anew."""
-    return name in (*c.LOSS_MASKS, c.LOSS_WEIGHTS, c.ATTENTION_MASK) and np.shape(row[name]) == np.shape(
-        row.get(c.INPUT_IDS, ())
-    )
+    is_per_token = name in (*c.LOSS_MASKS, c.LOSS_WEIGHTS, c.ATTENTION_MASK)
+    return is_per_token and np.shape(row[name]) == np.shape(row.get(c.INPUT_IDS, ()))
 
 
 def token_arrays(row: Row, extra: Sequence[str], aligned_labels: bool) -> Arrays:

@@ -136,9 +136,8 @@ class SelfCheck:
         """The loss, and the hidden states of each call of a prepared model."""
         states: list[torch.Tensor] = []
         changes: list[tuple[object, dict[str, object]]] = [(each.options, options) for each in self.installations]
-        changes += [
-            (each.calls, {"observer": partial(self._observe, states)}) for each in self.installations if each.calls
-        ]
+        observer = partial(self._observe, states)
+        changes += [(each.calls, {"observer": observer}) for each in self.installations if each.calls]
         device = self.trainer.args.device
         with setting_all(changes), _without_trace(self.trainer, self.model), _SteadyNoise():
             before = _random_states(device)

@@ -96,9 +96,8 @@ class DataLoading:
                     return make_theirs()
         columns, added = ({*theirs, *added}, added) if trainer.args.remove_unused_columns else (None, set())
         is_foreign, pack_length = not is_our_collator(collator), contents.made_with.get("max_length")
-        options = self._options(
-            loading, Collate(collator, is_foreign, columns, added, loading.is_training, pack_length)
-        )
+        collate = Collate(collator, is_foreign, columns, added, loading.is_training, pack_length)
+        options = self._options(loading, collate)
         if isinstance(loading.dataset, IterableDataset):
             return StreamFeed(loading.dataset, options)
         is_shuffled = loading.is_training and trainer.args.train_sampling_strategy != "sequential"

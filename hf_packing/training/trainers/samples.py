@@ -83,9 +83,15 @@ def two_rows(batch: Batch) -> Batch:
     if not half or not sizes <= {half, max(sizes)} or any("pixel" in name for name in batch):
         return dict(batch)
     first = 0 if mask is None else int(mask[: 2 * half].sum(dim=1).argmin()) % half
+    rows = [first, first + half]
+    # Two columns of padding show as much as all of them. Other widths would no longer line up with the mask.
+    widths = {value.shape[1] for value in sized.values() if getattr(value, "ndim", 1) > 1}
+    width = int(mask[rows].any(dim=0).cumsum(0).argmax()) + 3 if mask is not None and len(widths) == 1 else None
 
     def some(value: Any) -> Any:
-        rows = [first, first + half] if len(value) > half else [first]
-        return [value[row] for row in rows] if isinstance(value, list) else value[rows]
+        own = rows if len(value) > half else rows[:1]
+        if isinstance(value, list):
+            return [value[row] for row in own]
+        return value[own, :width] if value.ndim > 1 else value[own]
 
     return {**batch, **{name: some(value) for name, value in sized.items()}}

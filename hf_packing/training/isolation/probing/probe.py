@@ -78,9 +78,8 @@ class _Trial:
         if [len(outputs) for outputs in self.alone] != self.outputs.lengths.tolist():
             raise IsolationError(f"{type(model).__name__} gives one output for each row, not for each token")
         changed = next(self._each_alone(torch.where(self.sources.positions(0) >= 3, self.other_ids, self.ids)))
-        self.causal = not self.paired and error_of(changed[:3], self.alone[0][:3]) <= influence_tolerance(
-            self.tolerance
-        )
+        influence = error_of(changed[:3], self.alone[0][:3])
+        self.causal = not self.paired and influence <= influence_tolerance(self.tolerance)
 
     def _each_alone(self, ids: torch.Tensor) -> Iterator[torch.Tensor]:
         for source, target in zip(self.sources.split(ids), self.outputs.split(self.target_ids), strict=True):
@@ -95,10 +94,8 @@ class _Trial:
 
     def _batch(self, behaviour: Behaviour) -> Batch:
         if not self.paired:
-            positions = self.sources.positions(
-                first_position(text_config_of(self.model), behaviour.counts_from_padding)
-            )
-            return {c.POSITION_IDS: positions, **({"use_cache": False} if self.causal else {})}
+            first = first_position(text_config_of(self.model), behaviour.counts_from_padding)
+            return {c.POSITION_IDS: self.sources.positions(first), **({"use_cache": False} if self.causal else {})}
         ids = self.target_ids.clone()
         for target in self.outputs.split(ids) if self.target == c.LABELS else ():
             target[:] = torch.from_numpy(decoder_inputs(target.numpy(), decoder_start(self.model)))
