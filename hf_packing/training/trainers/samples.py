@@ -85,7 +85,7 @@ def two_rows(batch: Batch) -> Batch:
     first = 0 if mask is None else int(mask[: 2 * half].sum(dim=1).argmin()) % half
     rows = [first, first + half]
     # Two columns of padding show as much as all of them. Other widths would no longer line up with the mask.
-    widths = {value.shape[1] for value in sized.values() if getattr(value, "ndim", 1) > 1}
+    widths = {value.shape[1] for value in sized.values() if isinstance(value, torch.Tensor) and value.ndim > 1}
     width = int(mask[rows].any(dim=0).cumsum(0).argmax()) + 3 if mask is not None and len(widths) == 1 else None
 
     def some(value: Any) -> Any:
