@@ -214,6 +214,8 @@ def test_other_peoples_data_is_left_alone(tmp_path):
         Trainer(tiny("llama"), arguments(tmp_path), train_dataset=same_length.add_column("loss_weights", [0.5] * 4)),
         Trainer(tiny("llama"), unremoved, own_weights, same_length.add_column("loss_weights", [[2.0] * 3] * 4)),
         SFTTrainer(tiny("llama"), sft, train_dataset=ROWS, processing_class=TOKENIZER),
+        SFTTrainer(tiny("llama"), sft, train_dataset=ROWS.to_iterable_dataset().map(dict), processing_class=TOKENIZER),
+        SFTTrainer(tiny("llama"), sft, train_dataset=ROWS.to_iterable_dataset(), processing_class=TOKENIZER),
         SFTTrainer(tiny("llama"), arguments(tmp_path, SFTConfig), train_dataset=theirs, processing_class=TOKENIZER),
     ]
     for trainer in trainers:

@@ -13,7 +13,7 @@ from hf_packing.compat.trainer import Loading, collator_with_columns_removed, ke
 from hf_packing.core import columns as c
 from hf_packing.core.attributes import setting
 from hf_packing.core.errors import IsolationError, SetupError
-from hf_packing.executors.contents import contents_of
+from hf_packing.executors.contents import Contents, contents_of
 from hf_packing.training.collators.rows import COLUMNS_READ
 from hf_packing.training.trainers.adapter import TrainerAdapter, is_users
 from hf_packing.training.trainers.loading import is_our_collator, uses_packed_collator
@@ -22,23 +22,25 @@ from hf_packing.training.trainers.loading import is_our_collator, uses_packed_co
 def init_trainer(init: Callable[..., None], trainer: Trainer, /, *arguments: Any, **keywords: Any) -> None:
     init(trainer, *arguments, **keywords)
     held_out = trainer.eval_dataset.values() if isinstance(trainer.eval_dataset, Mapping) else [trainer.eval_dataset]
-    if any(_asks_for_preparing(trainer, dataset) for dataset in (trainer.train_dataset, *held_out)):
+    if any(_asks_for_preparing(trainer, contents_of(each)) for each in (trainer.train_dataset, *held_out)):
         TrainerAdapter(trainer)
 
 
 def make_loader(make: Callable[..., Any], trainer: Trainer, /, *arguments: Any, **keywords: Any) -> Any:
     loading = Loading.of(inspect.signature(make).bind(trainer, *arguments, **keywords).arguments)
     make_theirs, adapter = partial(make, trainer, *arguments, **keywords), getattr(trainer, "hf_packing_adapter", None)
-    if adapter is None and _asks_for_preparing(trainer, loading.dataset):
+    contents = contents_of(loading.dataset)
+    if adapter is None and _asks_for_preparing(trainer, contents):
         adapter = TrainerAdapter(trainer)
     # Only its rows show what a generator or a class of the user's holds, and reading one early might use it up.
-    is_opaque = is_stock_collator(trainer.data_collator) and not getattr(loading.dataset, "column_names", None)
-    guard = collator_with_columns_removed(trainer, lambda collator: partial(_refuse_our_rows, collator))
-    with setting(trainer, **guard if is_opaque and not contents_of(loading.dataset).columns else {}):
+    is_opaque = is_stock_collator(trainer.data_collator) and not contents.columns
+    check = partial(_refuse_our_rows, is_opaque and c.SEQ_LENGTHS in kept_columns(trainer))
+    guard = collator_with_columns_removed(trainer, lambda collator: partial(check, collator))
+    with setting(trainer, **guard if is_opaque else {}):
         if adapter is None:
             return make_theirs()
         adapter.restore()
-        return adapter.loading.loader(loading, make_theirs)
+        return adapter.loading.loader(loading, contents, make_theirs)
 
 
 def prepare_for_sft(prepare: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
@@ -58,9 +60,9 @@ def prepare_for_sft(prepare: Callable[..., Any], /, *arguments: Any, **keywords:
     return prepare(*call.args, **call.kwargs)
 
 
-def _refuse_our_rows(collator: Callable[[list[Any]], Any], rows: list[Any]) -> Any:
-    contents = contents_of(rows[:1])
-    if contents.has_packs or (contents.needs_our_collator and contents.is_marked):
+def _refuse_our_rows(reads_lengths: bool, collator: Callable[[list[Any]], Any], rows: list[Any]) -> Any:
+    contents = contents_of(rows[:1])  # TRL's own packs have `seq_lengths` too, and its collator reads them
+    if (contents.has_packs and not reads_lengths) or (contents.needs_our_collator and contents.is_marked):
         raise IsolationError(
             "this dataset gives rows of hf_packing, which the trainer could not see beforehand: pass "
             "data_collator=hp.PackedCollator(model), or give it the packs or buckets themselves"
@@ -68,8 +70,8 @@ def _refuse_our_rows(collator: Callable[[list[Any]], Any], rows: list[Any]) -> A
     return collator(rows)
 
 
-def _asks_for_preparing(trainer: Trainer, dataset: Any) -> bool:
-    contents, collator = contents_of(dataset), trainer.data_collator
+def _asks_for_preparing(trainer: Trainer, contents: Contents) -> bool:
+    collator = trainer.data_collator
     if uses_packed_collator(trainer) or (contents.is_ours and contents.is_marked):
         return True
     if is_our_collator(collator):

@@ -77,9 +77,8 @@ class DataLoading:
         if self.trainer.data_collator in self._made.values():
             self.trainer.data_collator = self.given
 
-    def loader(self, loading: Loading, make_theirs: Callable[[], Any]) -> Any:
-        trainer, contents = self.trainer, contents_of(loading.dataset)
-        collator = self._collator_for(contents)
+    def loader(self, loading: Loading, contents: Contents, make_theirs: Callable[[], Any]) -> Any:
+        trainer, collator = self.trainer, self._collator_for(contents)
         if not self.takes_over:
             return make_theirs()
         if loading.is_training:
