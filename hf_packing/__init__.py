@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from hf_packing.training.batches.loss import example_logprobs as example_logprobs
     from hf_packing.training.collators.packed import PackedCollator as PackedCollator
     from hf_packing.training.collators.padding import PaddingCollator as PaddingCollator
-    from hf_packing.training.feeds.ranks import even_steps as even_steps
+    from hf_packing.training.feeds.even_steps import even_steps as even_steps
     from hf_packing.training.prepare import prepare as prepare
     from hf_packing.training.prepare import unprepare as unprepare
     from hf_packing.training.verify import verify as verify
@@ -47,7 +47,7 @@ _NEED_TORCH = {
     "example_logprobs": "batches.loss",
     "prepare": "prepare",
     "unprepare": "prepare",
-    "even_steps": "feeds.ranks",
+    "even_steps": "feeds.even_steps",
     "verify": "verify",
 }
 

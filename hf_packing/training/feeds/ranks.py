@@ -1,6 +1,7 @@
 """Keeping ranks in step: what they tell each other, and what one gets when it has run out of data."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import pickle
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar
@@ -8,10 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
-from hf_packing.core import columns as c
-from hf_packing.core.errors import SetupError
-from hf_packing.training.batches.layout import Row
-from hf_packing.training.feeds.collate import Loaded, without_labels
+from hf_packing.training.feeds.collate import Loaded
 
 _T = TypeVar("_T")
 
@@ -48,6 +46,20 @@ class Ranks:
         numbers[self.process] = number
         distributed.all_reduce(numbers, group=self.group)
         return list(numbers[self._lane :: self.together].tolist())
+
+    def exchange(self, parcels: Sequence[_T]) -> list[_T]:
+        """Send each rank its parcel, and return what each rank has sent to this one. All must call it."""
+        if self.count == 1:
+            return list(parcels)
+        outgoing, device = [b""] * self.processes, device_of(self.group)
+        outgoing[self._lane :: self.together] = map(pickle.dumps, parcels)
+        sizes = torch.tensor(list(map(len, outgoing)), device=device)
+        incoming = torch.empty_like(sizes)
+        distributed.all_to_all_single(incoming, sizes, group=self.group)
+        sent, counts = torch.frombuffer(bytearray().join(outgoing), dtype=torch.uint8).to(device), incoming.tolist()
+        received = sent.new_empty(sum(counts))
+        distributed.all_to_all_single(received, sent, counts, list(map(len, outgoing)), self.group)
+        return [pickle.loads(part.numpy()) for part in received.cpu().split(counts)[self._lane :: self.together]]
 
     def send(self, loaded: Loaded, rank: int) -> None:
         distributed.send_object_list([loaded], rank * self.together + self._lane, device=device_of(None))
@@ -93,46 +105,6 @@ def rebalance_batches(own: Iterator[Loaded], ranks: Ranks) -> Iterator[Loaded]:
             for rank in needy:
                 ranks.send(mine, rank)
         yield mine
-
-
-def even_steps(loader: Iterable[Row], *, group: "distributed.ProcessGroup | None" = None) -> Iterable[Row]:
-    """The loader's batches, then idle ones for as long as any rank still has data.
-
-    An idle batch repeats the last one with every label -100. Its loss and gradients are zero, not NaN.
-    Every rank of ``group`` must iterate it. Without a process group, it changes nothing.
-    """
-    return _EvenSteps(loader, group)
-
-
-@dataclass
-class _EvenSteps:
-    """An iterable, so that it can be gone through once for each epoch."""
-
-    loader: Iterable[Row]
-    group: "distributed.ProcessGroup | None"
-
-    def __iter__(self) -> Iterator[Row]:
-        if not (distributed.is_available() and distributed.is_initialized()):
-            yield from self.loader
-            return
-        ranks = Ranks(distributed.get_rank(self.group), distributed.get_world_size(self.group), group=self.group)
-        batches, last, is_first = iter(self.loader), None, True
-        while True:
-            batch = next(batches, None)
-            if batch is not None and (not isinstance(batch, Mapping) or not torch.is_tensor(batch.get(c.LABELS))):
-                raise SetupError(
-                    "even_steps needs batches that are dicts with a `labels` tensor, as the collators give"
-                )
-            has_batch = ranks.poll(batch is not None)
-            if not any(has_batch):
-                return
-            if is_first and not all(has_batch):  # a rank with no data at all needs a batch to idle on
-                is_donor = ranks.rank == has_batch.index(True)
-                lent = {k: v.cpu() if torch.is_tensor(v) else v for k, v in (batch or {}).items() if is_donor}
-                last = ranks.gather(lent)[has_batch.index(True)]
-            is_first = False
-            last = last if batch is None else dict(batch)  # a copy, since the caller may pop from the batch
-            yield without_labels(last or {}) if batch is None else batch
 
 
 def device_of(group: "distributed.ProcessGroup | None") -> torch.device:
