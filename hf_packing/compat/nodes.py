@@ -158,7 +158,13 @@ def keeps_rows_apart(node: Node) -> bool:
     return can_be_divided(node) and not repeats and all(each.traits.is_row_by_row for each in runners_under(node))
 
 
-def with_shuffled_shards(node: Node, seed: Sequence[int]) -> Node:
+def may_join_rows(node: Node) -> bool:
+    """A batched function may join texts, and lose a remainder in each shard. A filter and a template do not."""
+    is_batched = isinstance(node, MappedExamplesIterable) and node.batched
+    return is_batched and not isinstance(node, FilteredExamplesIterable) and not hasattr(node.function, "encode_row")
+
+
+def with_shuffled_shards(node: Node, seed: Sequence[int] | np.random.Generator) -> Node:
     """The node as it is, where a step such as ``take`` has fixed their order."""
     return node if any(map(_goes_by_position, walk(node))) else node.shuffle_data_sources(np.random.default_rng(seed))
 
@@ -195,7 +201,7 @@ def finely_sharded(node: Node, wanted: int) -> Node:
             slices += [dataset.shard(count, index) for index in range(count)] if count > 1 else [dataset]
         return ArrowExamplesIterable(_FROM_DATASETS, {**node.kwargs, "shards": slices})
 
-    if any(map(_may_join_rows, walk(node))):
+    if any(map(may_join_rows, walk(node))):
         return node
     node = sliced(node)
     while 2 * node.num_shards < wanted:
@@ -247,12 +253,6 @@ def _changed(node: Node, **changes: object) -> Node:
 def _goes_by_position(node: Node) -> bool:
     """Whether what it does to a row depends on the row's place, so that nothing beneath it may be reordered."""
     return isinstance(node, _BY_POSITION) or bool(getattr(node, "with_indices", False))
-
-
-def _may_join_rows(node: Node) -> bool:
-    """A batched function may join texts, and lose a remainder in each shard. A filter and a template do not."""
-    is_batched = isinstance(node, MappedExamplesIterable) and node.batched
-    return is_batched and not isinstance(node, FilteredExamplesIterable) and not hasattr(node.function, "encode_row")
 
 
 def _children(node: Node) -> list[Node]:

@@ -44,9 +44,12 @@ class _Mark(NamedTuple):
 
 
 class SourceLog:
-    """Iterate ``node`` in place of the given one. It raises ``SetupError`` if the data does not fit ``saved``."""
+    """Iterate ``node`` in place of the given one. It raises ``SetupError`` if the data does not fit ``saved``.
 
-    def __init__(self, node: Node, saved: str | None) -> None:
+    Without ``may_grow``, shards that were added after the place are refused too.
+    """
+
+    def __init__(self, node: Node, saved: str | None, may_grow: bool = True) -> None:
         #: For each shard, its own arguments.
         self._shards: list[tuple[Any, ...]] = []
         self._sources = 0
@@ -57,7 +60,7 @@ class SourceLog:
         self._expected = dict(self._marks)
         self._reading: dict[int, RowDigest] = {}
         #: While one source is read in its order: the shards that have ended. What follows them is free to change.
-        self._ended: int | None = stored["ended"] if self._sources == 1 else None
+        self._ended: int | None = stored["ended"] if may_grow and self._sources == 1 else None
         #: Of the first shards, for each number of them.
         self._digests = [0]
         self._lock = threading.RLock()  # `interleave_datasets` reads ahead in threads

@@ -10,8 +10,8 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable, Generator, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, suppress
 
 import dill
 import multiprocess
@@ -32,26 +32,30 @@ class WorkerError(PackingError, RuntimeError):
     """A worker process died, or holds the traceback of an exception raised in one."""
 
 
-def ordered_map(
-    convert: Convert, tasks: Iterable[tuple[Chunk, int]], num_proc: int | None
-) -> Generator[pa.Table, None, None]:
-    # A DataLoader's workers are daemons, which may have no children.
-    is_daemon = multiprocessing.current_process().daemon or multiprocess.current_process().daemon
-    if not num_proc or num_proc == 1 or is_daemon:
-        yield from (convert(*task) for task in tasks)
-        return
-    workers: list[_Worker] = []
-    finished: dict[int, pa.Table | Exception] = {}
-    numbered, sent, turn = enumerate(tasks), 0, 0
-    try:
+class Workers:
+    """Up to ``num_proc`` processes, which start when they are needed and stay until ``close``."""
+
+    def __init__(self, convert: Convert, num_proc: int | None) -> None:
+        self._convert = convert
+        # A DataLoader's workers are daemons, which may have no children.
+        is_daemon = multiprocessing.current_process().daemon or multiprocess.current_process().daemon
+        self.count = 1 if is_daemon else num_proc or 1
+        self._workers: list[_Worker] = []
+
+    def map(self, tasks: Iterable[tuple[Chunk, int]]) -> Iterator[pa.Table]:
+        if self.count == 1:
+            yield from (self._convert(*task) for task in tasks)
+            return
+        finished: dict[int, pa.Table | Exception] = {}
+        workers, numbered, sent, turn = self._workers, enumerate(tasks), 0, 0
         while True:
             # A quick worker may run ahead of a slow one, but only so far.
-            while sent - turn < 2 * num_proc and sum(worker.number is not None for worker in workers) < num_proc:
+            while sent - turn < 2 * self.count and sum(worker.number is not None for worker in workers) < self.count:
                 task = next(numbered, None)
                 if task is None:
                     break
                 if all(worker.number is not None for worker in workers):
-                    workers.append(_Worker(convert, workers))
+                    workers.append(_Worker(self._convert, workers))
                 next(worker for worker in workers if worker.number is None).send(task[0], *task[1])
                 sent += 1
             if turn == sent:
@@ -64,9 +68,17 @@ def ordered_map(
                 raise result
             turn += 1
             yield result
-    finally:
-        for worker in workers:
-            worker.stop()
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.pop().stop()
+
+
+def ordered_map(
+    convert: Convert, tasks: Iterable[tuple[Chunk, int]], num_proc: int | None
+) -> Generator[pa.Table, None, None]:
+    with closing(Workers(convert, num_proc)) as workers:
+        yield from workers.map(tasks)
 
 
 def on_idle_cores(convert: Convert, tasks: Iterable[tuple[Chunk, int]], count: int) -> Generator[pa.Table, None, None]:

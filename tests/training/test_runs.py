@@ -95,7 +95,6 @@ def test_two_ranks_with_workers_are_killed_and_resumed(tmp_path, unbroken_runs, 
 @pytest.mark.parametrize(
     ("name", "change", "cause"),
     [
-        ("stream", {"dataloader_num_workers": 2}, "DataLoader workers"),
         ("dataset", {"per_device_train_batch_size": 3}, "batch size"),
         ("dataset", {"data_seed": 1}, "seed"),
         ("dataset", {"train_sampling_strategy": "sequential"}, "order"),

@@ -13,7 +13,7 @@ _ROWS_AT_A_TIME = 8
 
 def read_bounded(reader: Reader, features: Features, count: int, most_bytes: int | None) -> tuple[Chunk, Place]:
     """The next ``count`` rows, and the place before them. They are fewer where they hold large files."""
-    files = [field.name for field in features.arrow_schema if _holds_files(field.type)]
+    files = [field.name for field in features.arrow_schema if holds_files(field.type)]
     if not files or most_bytes is None:
         return reader.read(count), reader.place_before_read()
     chunks, place, size, stop = [], None, 0, reader.row + count
@@ -26,9 +26,9 @@ def read_bounded(reader: Reader, features: Features, count: int, most_bytes: int
     return joined(chunks), place or {}
 
 
-def _holds_files(kind: pa.DataType) -> bool:
+def holds_files(kind: pa.DataType) -> bool:
     is_binary = pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
-    return is_binary or any(_holds_files(kind.field(number).type) for number in range(kind.num_fields))
+    return is_binary or any(holds_files(kind.field(number).type) for number in range(kind.num_fields))
 
 
 def _bytes_of_files(batch: pa.RecordBatch) -> int:
@@ -37,7 +37,7 @@ def _bytes_of_files(batch: pa.RecordBatch) -> int:
     def size(array: pa.Array) -> int:
         if pa.types.is_struct(array.type):
             return sum(map(size, array.flatten()))
-        if not _holds_files(array.type):
+        if not holds_files(array.type):
             return 0
         return size(array.flatten()) if is_list(array.type) else pc.sum(pc.binary_length(array)).as_py() or 0
 

@@ -46,7 +46,7 @@ class DatasetFeed(Feed):
             self._first_rows = digests_of(dataset.with_format("arrow")[:_ROWS_COMPARED])
         else:
             self._first_rows = digests_of([dataset[row] for row in range(min(len(dataset), _ROWS_COMPARED))])
-        self._check_ranks_agree((len(dataset), self._first_rows))
+        options.ranks.check_same_data((len(dataset), self._first_rows))
 
     def _select_columns(self, dataset: Dataset) -> None:
         wanted = self.options.collate.columns
@@ -77,7 +77,7 @@ class DatasetFeed(Feed):
         packs = repacker.plan((self.options.seed, self.epoch)) if repacker else None
         steps, self._skipped = range(self._skipped, len(self)), 0
         batches = _Batches(self._rows, repacker, packs, self._order(self.epoch), steps, self.options, self.epoch)
-        return iter(self._in_workers(batches, self.options.workers))
+        return iter(self.options.loader_workers.load(batches, self.options.ranks, self.epoch))
 
     @cached_property
     def _repacker(self) -> Repacker | None:

@@ -2,20 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.state import GradientState
-from torch.utils.data import DataLoader
 
-from hf_packing.core.errors import SetupError
 from hf_packing.stored.migrations import Stored
 from hf_packing.training.batches.layout import Batch
 from hf_packing.training.feeds.collate import Collate, Loaded
 from hf_packing.training.feeds.ranks import Ranks
+from hf_packing.training.feeds.workers import LoaderWorkers
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,10 @@ class FeedOptions:
     #: Further arguments of ``DataLoader``: ``pin_memory``, and those that need workers.
     pin_memory: bool
     for_workers: dict[str, Any]
+
+    @property
+    def loader_workers(self) -> LoaderWorkers:
+        return LoaderWorkers(self.workers, self.seed, self.pin_memory, self.for_workers)
 
 
 class Feed(ABC, DataLoaderStateMixin):  # type: ignore[misc]
@@ -79,22 +81,3 @@ class Feed(ABC, DataLoaderStateMixin):  # type: ignore[misc]
                 yield loaded
         finally:
             self.end()
-
-    def _in_workers(self, items: torch.utils.data.Dataset, workers: int) -> Iterable[Any]:
-        options, ranks = self.options, self.options.ranks
-        # With the global generator, a resume would change what dropout draws.
-        generator = torch.Generator().manual_seed(options.seed + ranks.count * self.epoch + ranks.rank)
-        more = {"pin_memory": options.pin_memory, "generator": generator, **(options.for_workers if workers else {})}
-        loader: Iterable[Any] = DataLoader(items, batch_size=None, collate_fn=_unchanged, num_workers=workers, **more)
-        return loader
-
-    def _check_ranks_agree(self, identity: object) -> None:
-        if any(other != identity for other in self.options.ranks.gather(identity)):
-            raise SetupError(
-                "the ranks were given different data, so some examples would be lost and others repeated: give every "
-                "rank the whole dataset, and every shuffle a seed. The prepared trainer shares the data out itself"
-            )
-
-
-def _unchanged(item: object) -> object:
-    return item

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
-from hf_packing.training.feeds.collate import Loaded
+from hf_packing.core.errors import SetupError
 
 _T = TypeVar("_T")
 
@@ -40,6 +40,13 @@ class Ranks:
         distributed.all_gather_object(values, value, self.group)
         return values[self._lane :: self.together]
 
+    def check_same_data(self, identity: object) -> None:
+        if any(other != identity for other in self.gather(identity)):
+            raise SetupError(
+                "the ranks were given different data, so some examples would be lost and others repeated: give every "
+                "rank the whole dataset, and every shuffle a seed. The prepared trainer shares the data out itself"
+            )
+
     def poll(self, number: int) -> list[int]:
         """``gather`` for a small number, in one exchange."""
         numbers = torch.zeros(self.processes, dtype=torch.int32, device=device_of(self.group))
@@ -61,24 +68,26 @@ class Ranks:
         distributed.all_to_all_single(received, sent, counts, list(map(len, outgoing)), self.group)
         return [pickle.loads(part.numpy()) for part in received.cpu().split(counts)[self._lane :: self.together]]
 
-    def send(self, loaded: Loaded, rank: int) -> None:
-        distributed.send_object_list([loaded], rank * self.together + self._lane, device=device_of(None))
+    def send(self, batch: object, rank: int) -> None:
+        distributed.send_object_list([batch], rank * self.together + self._lane, device=device_of(None))
 
-    def receive(self, rank: int) -> Loaded:
+    def receive(self, rank: int) -> Any:
         holder: list[Any] = [None]
         distributed.recv_object_list(holder, rank * self.together + self._lane, device=device_of(None))
-        loaded: Loaded = holder[0]
-        return loaded
+        return holder[0]
 
     @property
     def _lane(self) -> int:
         return self.process % self.together
 
 
-def rebalance_batches(own: Iterator[Loaded], ranks: Ranks) -> Iterator[Loaded]:
-    """Yield equally many batches on each rank. Every rank must call it. Only in the last step may one be idle."""
+def rebalance_batches(own: Iterator[_T], ranks: Ranks) -> Iterator[tuple[_T, bool]]:
+    """Yield equally many batches on each rank. Every rank must call it.
+
+    With each comes whether it is idle: a copy of another rank's, for a rank that has none in the last step.
+    """
     if ranks.count == 1:
-        yield from own
+        yield from ((batch, False) for batch in own)
         return
     while True:
         mine = next(own, None)
@@ -100,11 +109,11 @@ def rebalance_batches(own: Iterator[Loaded], ranks: Ranks) -> Iterator[Loaded]:
             donors = [donor for donor in donors if counts[donor] == len(takers[donor])]
             needy = [rank for rank in needy if rank not in fed_by]
         if mine is None:
-            mine = ranks.receive(first).idle()
-        elif ranks.rank == first:
-            for rank in needy:
-                ranks.send(mine, rank)
-        yield mine
+            yield ranks.receive(first), True
+            continue
+        for rank in needy if ranks.rank == first else ():
+            ranks.send(mine, rank)
+        yield mine, False
 
 
 def device_of(group: "distributed.ProcessGroup | None") -> torch.device:
