@@ -1,6 +1,7 @@
 """The state of a stream's stage, of a sampler, and of a trainer's data."""
 
 import json
+import re
 import shutil
 from collections import Counter
 from dataclasses import dataclass, field
@@ -21,6 +22,8 @@ REPLAYS = "replays"
 SOURCES = "sources"
 #: The settings of a trainer's data that are digests of the rows of its ``Dataset``.
 FIRST_ROWS, ALL_ROWS = "first rows", "all rows"
+#: The settings that say who saved it. With tensor parallelism, several processes are one rank.
+RANKS, PROCESSES = "number of ranks", "processes"
 _OTHER_ROWS = (
     "other rows, or the same in another order. Restore the data and its seed, "
     "and if a template prints the date, give it the first run's date="
@@ -110,9 +113,15 @@ def read_sampler_state(
     return known["epoch"], parts, unknown
 
 
-def feed_state_name(process: int) -> str:
+def feed_state_name(process: int | str) -> str:
     """Of the file in a trainer's checkpoint."""
     return f"hf_packing_data_{process}.json"
+
+
+def feed_states_in(folder: Path) -> set[int]:
+    """The processes whose file is there."""
+    found = (re.fullmatch(feed_state_name(r"(\d+)"), path.name) for path in folder.glob(feed_state_name("*")))
+    return {int(match[1]) for match in found if match}
 
 
 def feed_state(settings: Stored, position: Stored | None, counts: Counter[str]) -> Stored:
@@ -154,14 +163,9 @@ def _without_tokens(state: Stored) -> Stored:
     return {**state, "position": {**state["position"], "places": places}}
 
 
-def read_feed_state(state: Stored, settings: Stored) -> tuple[str, Stored | None, Counter[str]]:
-    """The first setting that differs, in words, or else nothing; and the position and the counts."""
-    state = upgraded(state, "data state")
-    changes = changed_options(state["settings"], settings, settings)
-    words = [
-        _OTHER_ROWS
-        if name in (FIRST_ROWS, ALL_ROWS)
-        else f"another value for {name!r}: {value!r} (now {settings[name]!r})"
-        for name, value in changes.items()
-    ]
-    return words[0] if words else "", state["position"], Counter(state["counts"])
+def changed_setting(saved: Stored, settings: Stored) -> str | None:
+    """The first setting of a feed that differs, in words."""
+    for name, value in changed_options(saved, settings, settings).items():
+        is_digest = name in (FIRST_ROWS, ALL_ROWS)
+        return _OTHER_ROWS if is_digest else f"another value for {name!r}: {value!r} (now {settings[name]!r})"
+    return None

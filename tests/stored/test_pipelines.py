@@ -58,3 +58,15 @@ def test_a_trainer_resumes(tmp_path, name):
     with trained_examples(resumed) as steps:
         resumed.train(True)
     assert steps == json.loads((STORED / f"trainer_{name}_rest.json").read_text())
+
+
+@pytest.mark.parametrize("name", WRITER["TRAINERS"])
+def test_a_checkpoint_of_two_ranks_with_workers_resumes_on_one(tmp_path, name):
+    stored = STORED.with_name("v1_ranks") / name
+    trainer_for(name, tmp_path, max_steps=2, save_steps=2).train()
+    shutil.copytree(stored, tmp_path / "checkpoint-2", dirs_exist_ok=True)
+    rest = [batch for rank in json.loads((stored / "rest.json").read_text()) for batch in rank if batch]
+    resumed = trainer_for(name, tmp_path, max_steps=2 + -(-len(rest) // 4), gradient_accumulation_steps=4)
+    with trained_examples(resumed) as steps:
+        resumed.train(True)
+    assert sorted(steps) == sorted(rest)

@@ -42,19 +42,21 @@ def test_a_resumed_run_has_the_losses_of_the_unbroken_one(tmp_path, name, sft):
 
 
 RUN = """
-    import pathlib, signal
+    import contextlib, pathlib, signal
     from runs import losses_of, trained_examples, trainer_for
     from transformers import TrainerCallback
 
     class Kill(TrainerCallback):
         def on_step_end(self, args, state, control, **more):
+            if state.global_step == 7 and name != {names}[-1]:
+                raise KeyboardInterrupt
             if state.global_step == 7:
                 os.kill(os.getpid(), signal.SIGKILL)
 
     folder, results = pathlib.Path({folder!r}), {{}}
     for name in {names}:
         trainer = trainer_for(name, folder / name, dataloader_num_workers=2, max_steps=12, save_steps=5)
-        with trained_examples(trainer) as steps:
+        with trained_examples(trainer) as steps, contextlib.suppress(KeyboardInterrupt):
             if {kill}:
                 trainer.add_callback(Kill())
             trainer.train(resume_from_checkpoint={resume})
@@ -80,16 +82,28 @@ def test_two_ranks_train_each_example_once_before_any_twice(unbroken_runs, name)
     assert sum(not step for step in first["steps"] + second["steps"]) <= 6  # idle only at the end of a pass
 
 
-@pytest.mark.parametrize("name", ["dataset", "stream", "mixture"])
-def test_two_ranks_with_workers_are_killed_and_resumed(tmp_path, unbroken_runs, name):
-    program = {"folder": str(tmp_path), "names": [name]}
+def test_two_ranks_with_workers_are_killed_and_resumed(tmp_path, unbroken_runs):
+    program = {"folder": str(tmp_path), "names": list(DATA)}
     on_ranks(RUN.format(**program, kill=True, resume=None), dies_of=signal.SIGKILL)
     resumed = on_ranks(RUN.format(**program, kill=False, resume=True))
-    for again, unbroken in zip(resumed, unbroken_runs, strict=True):
+    for (again, unbroken), name in itertools.product(zip(resumed, unbroken_runs, strict=True), DATA):
         assert again[name]["losses"] == unbroken[name]["losses"]
         assert again[name]["steps"] == unbroken[name]["steps"][-len(again[name]["steps"]) :]
-    with pytest.raises(hp.SetupError, match=r"'number of ranks': 2 \(now 1\)"):
-        trainer_for(name, tmp_path / name).train(True)
+
+
+def test_other_workers_end_the_pass_with_the_same_batches(tmp_path):
+    unbroken = trainer_for("stream", tmp_path, max_steps=8, save_steps=2, dataloader_num_workers=3)
+    unbroken.train()
+    for workers, step in [(0, 2), (2, 2), (4, 4)]:
+        resumed = trainer_for("stream", tmp_path / "again", max_steps=8, dataloader_num_workers=workers)
+        resumed.train(str(tmp_path / f"checkpoint-{step}"))
+        assert losses_of(resumed) == losses_of(unbroken)
+
+
+def test_a_trainer_that_finds_its_batch_size_resumes(tmp_path):
+    unbroken, resumed = (trainer_for("dataset", tmp_path, max_steps=6, auto_find_batch_size=True) for _ in range(2))
+    unbroken.train(), resumed.train(str(tmp_path / "checkpoint-4"))
+    assert losses_of(resumed) == losses_of(unbroken)
 
 
 @pytest.mark.parametrize(

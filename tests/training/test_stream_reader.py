@@ -178,6 +178,7 @@ def test_each_rank_reads_and_encodes_its_share(method, files):
 def texts(**options):
     rows = Dataset.from_dict({"text": ["a" * (1 + n % 7) + "b" * (n % 5) for n in range(90)]}).to_iterable_dataset()
     num_proc = options.pop("num_proc", None)
+    rows = rows.filter(lambda row: len(row["text"]) > 8) if num_proc else rows  # some slices keep no row
     return hp.encode(rows, hp.TextTemplate(word_tokenizer("ab"), **options), num_proc=num_proc)
 
 

@@ -215,7 +215,7 @@ def _encoded(cut: Cut, raw: Chunk, first_row: int) -> Chunk:
     with closing(Reader(with_nodes(cut.on(raw), in_place))) as reader:
         while len(chunk := reader.read(_ROWS)):
             chunks.append(chunk)
-    return joined(chunks)
+    return joined(chunks) if chunks else pa.table({})  # a worker can only send a table
 
 
 def _numbered_from(offset: int, convert: Convert, chunk: Chunk, first_row: int) -> pa.Table:

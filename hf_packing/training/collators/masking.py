@@ -1,7 +1,8 @@
 """Hiding tokens from a masked language model, as BERT's training did."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 
 import numpy as np
 import torch
@@ -16,6 +17,38 @@ from hf_packing.training.batches.loss import Arrays
 #: Of the tokens to predict, these shares become the mask token and a random token. The rest stay.
 _MASKED, _REPLACED = 0.8, 0.1
 _NEARLY_ALL = 0.9
+
+
+class _Draws:
+    """The state of the generator before each example of some batches, found by collating them when first needed."""
+
+    def __init__(self, collate: Callable[[], object]) -> None:
+        self._collate: Callable[[], object] | None = collate
+        self._states: dict[bytes, list[torch.Tensor]] = {}
+        self._is_noting = False
+
+    def before(self, ids: bytes) -> None:
+        if self._collate is not None:
+            collate, self._collate, self._is_noting = self._collate, None, True
+            collate()
+            self._is_noting = False
+        if self._is_noting:
+            self._states.setdefault(ids, []).append(torch.get_rng_state())
+        elif self._states.get(ids):
+            torch.set_rng_state(self._states[ids].pop(0))
+
+
+_draws: ContextVar[_Draws | None] = ContextVar("draws", default=None)
+
+
+@contextmanager
+def same_masks(collate: Callable[[], object]) -> Iterator[None]:
+    """Each example gets the mask that it has in the batches which ``collate`` makes."""
+    token = _draws.set(_Draws(collate))
+    try:
+        yield
+    finally:
+        _draws.reset(token)
 
 
 class Masker:
@@ -57,6 +90,8 @@ class Masker:
         special = [token for token in self.special_ids if isinstance(token, int)]
         for example in copies:
             ids = example[c.INPUT_IDS].astype(np.int64)
+            if (draws := _draws.get()) is not None:
+                draws.before(ids.tobytes())
             # torch's generator, because loader workers seed it and Trainer's checkpoints hold it.
             chosen, treatment = torch.rand(2, len(ids)).numpy()
             predicted = (chosen < self.probability) & ~np.isin(ids, special)

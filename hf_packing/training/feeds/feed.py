@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,8 +58,12 @@ class Feed(ABC, DataLoaderStateMixin):  # type: ignore[misc]
         """After the batches that were handed out. It stays as it is when more are."""
 
     @abstractmethod
-    def resume(self, position: Stored | None, batches: int) -> None:
-        """Go on from a position, at which the trainer had taken so many batches of its epoch."""
+    def resume(self, positions: Iterable[tuple[int, Stored]], saved_ranks: int) -> None:
+        """Go on from the positions of the ranks that saved them. It goes through all of them."""
+
+    @abstractmethod
+    def skip(self, batches: int) -> None:
+        """The trainer has taken so many batches of the epoch that it resumes."""
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch

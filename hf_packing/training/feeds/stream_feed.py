@@ -1,6 +1,6 @@
 """The batches of a stream, for a trainer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 from datasets import IterableDataset
@@ -27,10 +27,12 @@ class StreamFeed(Feed):
     def position(self) -> Stored:
         return self.reader.position
 
-    def resume(self, position: Stored | None, batches: int) -> None:
-        if position is not None:
-            self.reader.resume([(self.options.ranks.rank, position)], self.options.ranks.count)
-            self.first_epoch = position["epoch"]
+    def resume(self, positions: Iterable[tuple[int, Stored]], saved_ranks: int) -> None:
+        self.reader.resume(positions, saved_ranks)
+        self.first_epoch = self.reader.epoch
+
+    def skip(self, batches: int) -> None:
+        """Its position is past them."""
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = self.first_epoch + epoch

@@ -57,7 +57,7 @@ class TrainerAdapter:
             "training_step": self._training_step,
             "compute_loss": self._compute_loss,
             "evaluation_loop": self._evaluate,
-            "get_resumed_dataloader": self.run.resumed_loader,
+            **self.run.wrappers,
             SAVE_ON_EVERY_RANK: self.run.save,
             "log": self.run.log,
         }
