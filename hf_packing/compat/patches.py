@@ -31,6 +31,7 @@ class Patch(NamedTuple):
 
 _STREAM, _STREAMS = "datasets:IterableDataset", "hf_packing.compat.stream_methods"
 _TRAINERS, _ATTENTION = "hf_packing.training.trainers.automatic", "hf_packing.training.isolation.attention.dispatch"
+_PRECOMPUTE = f"{_TRAINERS}:precompute_reference"
 PATCHES = (
     # A template's cache knows the files that it read, and it starts again if a late row needs another option.
     Patch(When.IMPORT, "datasets:Dataset.map", "hf_packing.transforms.map:map_dataset"),
@@ -47,6 +48,9 @@ PATCHES = (
     Patch(When.THEIR_IMPORT, "transformers.trainer:Trainer.__init__", f"{_TRAINERS}:init_trainer"),
     Patch(When.THEIR_IMPORT, "transformers.trainer:Trainer._get_dataloader", f"{_TRAINERS}:make_loader"),
     Patch(When.THEIR_IMPORT, "trl.trainer.sft_trainer:SFTTrainer._prepare_dataset", f"{_TRAINERS}:prepare_for_sft"),
+    # A reference model that is precomputed runs before there is a trainer to prepare. If it is prepared, it gains.
+    Patch(When.THEIR_IMPORT, "trl.trainer.dpo_trainer:DPOTrainer.compute_ref_log_probs", _PRECOMPUTE),
+    Patch(When.THEIR_IMPORT, "trl.trainer.kto_trainer:KTOTrainer.compute_ref_log_probs", _PRECOMPUTE),
     # Attention for each example. A new attention implementation would not do: its name would change what models
     # and trainers do on every batch, and eager attention, which is each model's own, has no entry to wrap.
     Patch(When.PREPARE, "transformers:AttentionInterface.get_interface", f"{_ATTENTION}:attention_function"),

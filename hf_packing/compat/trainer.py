@@ -1,12 +1,20 @@
 """Replacing the methods of one ``Trainer``, and its private names that we use. ``tests/compat`` pins them."""
 
-from collections.abc import Callable, Mapping
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
+
+from hf_packing.core.attributes import setting
 
 #: The first is given the loader and the checkpoint to resume from. Every rank calls the second with the folder of a
 #: checkpoint, before that counts as written.
 BEGIN_TRAINING = "_prepare_for_training"
 SAVE_ON_EVERY_RANK = "_save_rng_state"
+#: Online DPO computes its loss in ``training_step``, from the log-probabilities that this gives.
+ONLINE_FORWARD = "_forward"
 #: The columns that the trainer does not remove.
 KEPT_COLUMNS = "_signature_columns"
 
@@ -85,3 +93,60 @@ def averages_batches(trainer: Any, step_items: object) -> bool:
     if trainer.loss_is_scaled_for_ga is not None:
         return not trainer.loss_is_scaled_for_ga
     return not (trainer.model_accepts_loss_kwargs and step_items is not None) and trainer.compute_loss_func is None
+
+
+def is_users(method: object) -> bool:
+    return not str(getattr(method, "__module__", "")).startswith(("transformers.", "trl."))
+
+
+def trl_base(trainer: Any, name: str) -> type | None:
+    """TRL's trainer of that name, if this derives from it."""
+    bases = reversed(type(trainer).__mro__)
+    return next((base for base in bases if base.__name__ == name and base.__module__.startswith("trl.")), None)
+
+
+def trl_has_fused_head() -> bool:
+    """Before that, its trainers read whole logits."""
+    return hasattr(sys.modules.get("trl.trainer.utils"), "add_fused_lm_head")
+
+
+def has_own_method(trainer: Any, known: type, name: str) -> bool:
+    """Whether a subclass, an assignment or another library has replaced that of the ``known`` class."""
+    on_instance, theirs = vars(trainer).get(name), getattr(known, name, None)
+    while isinstance(on_instance, Override):
+        on_instance = on_instance.previous
+    return theirs is not None and (bool(on_instance) or getattr(type(trainer), name) is not theirs or is_users(theirs))
+
+
+def is_compiled(trainer: Any) -> bool:
+    is_wrapped = any(hasattr(each, "_orig_mod") for each in (trainer.model, trainer.model_wrapped))
+    return bool(trainer.args.torch_compile or is_wrapped or trainer.model._compiled_call_impl)
+
+
+def on_device(trainer: Any, batch: dict[str, Any]) -> dict[str, Any]:
+    return dict(trainer._prepare_input(batch))
+
+
+def without_metrics(trainer: Any) -> AbstractContextManager[None]:
+    """What a TRL trainer's loss adds to its logs is dropped."""
+    metrics: object = defaultdict(lambda: defaultdict(list))
+    return setting(trainer, _metrics=metrics, _total_train_tokens=0)
+
+
+@contextmanager
+def syncing_gradients(trainer: Any, model: Any, is_last: bool, accumulates: bool) -> Iterator[None]:
+    """Around a pass, as ``Trainer`` is around a batch.
+
+    A sharded model that holds its gradients back holds them whole. So it does that only if the trainer ``accumulates``.
+    """
+    accelerator, is_by_transformers = trainer.accelerator, getattr(trainer, "is_distributed_loading_by_transformers", 0)
+    is_sharded_by_them = is_by_transformers and getattr(trainer.model, "_is_fsdp_managed_module", False)
+    syncs = is_last or trainer.is_deepspeed_enabled or accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
+    syncs = syncs or ((trainer.is_fsdp_enabled or is_sharded_by_them) and not accumulates)
+    before, accelerator.sync_gradients = accelerator.sync_gradients, is_last
+    hold_back = trainer._defer_fsdp_gradient_reduction if is_sharded_by_them else partial(accelerator.no_sync, model)
+    try:
+        with nullcontext() if syncs else hold_back():
+            yield
+    finally:
+        accelerator.sync_gradients = before

@@ -35,12 +35,13 @@ class Item(NamedTuple):
 
     #: The token ids of each example, without padding. All have one dtype.
     sequences: Sequence[Numbers]
-    #: The positions at which the output layer runs. It does so for each copy of a shared token.
+    #: The positions that are computed even where they are shared, such as those at which the output layer runs.
     trained: int = 0
     #: Items of different kinds never share a pass.
     kind: Hashable = None
-    #: That of its padded rows, if they are padded on the left too.
-    width: int = 0
+    #: That of its padded rows, if not their longest. Parts that are padded each by itself, such as a source and a
+    #: target, each have one.
+    width: int | tuple[int, ...] = 0
 
 
 def attention_cost(lengths: Ints) -> Floats:
@@ -57,7 +58,9 @@ class PassCosts:
     def __init__(self, items: Sequence[Item], form: Form, shares_prefixes: bool) -> None:
         self.form = form
         lengths = [[len(sequence) for sequence in item.sequences] for item in items]
-        widths = np.array([max(item.width, *own) for item, own in zip(items, lengths, strict=True)])
+        parts = np.array([item.width for item in items]).reshape(len(items), -1)
+        parts[:, 0] += np.maximum(np.array(list(map(max, lengths))) - parts.sum(axis=1), 0)
+        widths = parts.sum(axis=1)
         shares_prefixes = shares_prefixes and form != Form.PADDED
         #: With ``order``, the tokens that each item has in common with the one before.
         self.order, self.links = np.argsort(-widths, kind="stable"), np.zeros(len(items), np.int64)
@@ -76,7 +79,7 @@ class PassCosts:
         #: Of each item, alone in a pass.
         self.tokens, self.stored = by_item(flat - within), by_item(flat)
         self.costs = by_item(attention_cost(flat) - attention_cost(within)).astype(np.float64)
-        self.rows, self.widths = rows[self.order], widths[self.order]
+        self.rows, self.widths, self._parts = rows[self.order], widths[self.order], parts[self.order]
         self.trained = np.array([item.trained for item in items])[self.order]
         self._least_links = _sparse_table(np.append(self.links, 0))
 
@@ -86,12 +89,12 @@ class PassCosts:
     def cost(self, members: Ints) -> float:
         """The work of a pass, in tokens with their attention."""
         if self.form == Form.PADDED:
-            return float(self.rows[members].sum() * attention_cost(self.widths[members]).max(initial=0))
+            return float(self.rows[members].sum() * attention_cost(self._width(members)))
         return float(self.costs[members].sum() - attention_cost(self._common(members[:-1], members[1:])).sum())
 
     def size(self, members: Ints) -> float:
         """The tokens that a pass computes, or more where its memory would be that of more."""
-        padded = self.rows[members].sum() * self.widths[members].max()
+        padded = self.rows[members].sum() * self._width(members)
         if self.form == Form.PADDED:
             return float(padded)
         computed = self.tokens[members].sum() - self._common(members[:-1], members[1:]).sum()
@@ -104,6 +107,9 @@ class PassCosts:
         before, after = fenced[fenced.searchsorted(numbers) - 1], fenced[fenced.searchsorted(numbers, "right")]
         shared = np.maximum(self._common(before, numbers), self._common(numbers, after))
         return self.costs[numbers] - attention_cost(shared)
+
+    def _width(self, members: Ints) -> Ints:
+        return np.asarray(self._parts[members].max(axis=0, initial=0).sum())
 
     def _common(self, before: Ints, after: Ints) -> Ints:
         """What two items have in common is the least of the links between them."""

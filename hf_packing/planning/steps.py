@@ -14,7 +14,7 @@ import numpy as np
 
 from hf_packing.core.ragged import Ints
 from hf_packing.planning.dealing import deal
-from hf_packing.planning.step_costs import Form, Item, PassCosts, attention_cost
+from hf_packing.planning.step_costs import Floats, Form, Item, PassCosts, attention_cost
 
 #: An item goes with its neighbour if that saves this share of its tokens, beside what all items have in common.
 _WORTH_SHARING = 0.05
@@ -27,7 +27,9 @@ class StepPlan(NamedTuple):
     #: For each rank equally many passes, each with the numbers of its items. One without items is idle.
     passes: list[list[Ints]]
     #: Of each pass, as (ranks, passes), in tokens with their attention.
-    costs: np.ndarray
+    costs: Floats
+    #: The size of the largest pass.
+    largest: float
 
 
 def plan_step(
@@ -43,15 +45,16 @@ def plan_step(
     for number, item in enumerate(items):
         by_kind.setdefault(item.kind, []).append(number)
     kinds = [PassCosts([items[number] for number in own], form, shares_prefixes) for own in by_kind.values()]
-    passes, costs = list[Ints](), list[float]()
+    passes, costs, largest = list[Ints](), list[float](), 0.0
     for kind, own, divided in zip(kinds, by_kind.values(), _fitting_passes(kinds, ranks, max_tokens), strict=True):
         numbers = np.array(own)[kind.order]
         passes += [np.sort(numbers[members]) for members in divided]
         costs += map(kind.cost, divided)
+        largest = max(largest, *map(kind.size, divided))
     idle = -len(passes) % ranks
     passes, costs = passes + [np.zeros(0, np.int64)] * idle, costs + [0.0] * idle
     dealt = deal(np.array(costs), ranks)
-    return StepPlan([[passes[number] for number in own] for own in dealt], np.array(costs)[dealt])
+    return StepPlan([[passes[number] for number in own] for own in dealt], np.array(costs)[dealt], largest)
 
 
 def _fitting_passes(kinds: list[PassCosts], ranks: int, max_tokens: int) -> list[list[Ints]]:

@@ -359,7 +359,7 @@ def test_five_packs_leave_a_rank_idle(tmp_path, ranks):
 SHARDED_AND_IDLE = """
     from models import examples, tiny
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-    from hf_packing.training.trainers.step import zero_gradients
+    from hf_packing.training.steps.passes import zero_gradients
 
     model = tiny("llama")
     collate, policy = hp.PackedCollator(model), MixedPrecisionPolicy(torch.bfloat16)

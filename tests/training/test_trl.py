@@ -79,7 +79,7 @@ def compare(make, most=0.8):
     assert 0 < sum(of_check) <= sum(runs[0][2])
     (expected, expected_logs, everything), (found, logs, tokens) = runs
     assert expected.abs().max() > 1e-4 and (found - expected).norm() <= 1e-3 * expected.norm()
-    logs = {name: value for name, value in logs.items() if name not in ("tokens_per_second", "fill")}
+    logs = {name: value for name, value in logs.items() if name not in ("tokens_per_second", "fill", "tokens_saved")}
     assert logs == pytest.approx(expected_logs, rel=1e-3, abs=1e-4, nan_ok=True)
     assert all(0 < count <= most * before for count, before in zip(tokens, everything, strict=True)), runs
 

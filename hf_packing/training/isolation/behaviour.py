@@ -37,7 +37,7 @@ class Sharing(Enum):
     """Where a prefix that examples have in common is computed once."""
 
     NEVER = auto()
-    #: Padded batches stay as they are. Both this and the next share only where it pays and is exact.
+    #: Padded batches stay as they are. Both this and the next share only where it pays.
     IN_PACKS = auto()
     IN_ANY_BATCH = auto()
     ALWAYS = auto()
@@ -50,6 +50,8 @@ class Options:
     sharing: Sharing = Sharing.IN_PACKS
     #: Padding is not computed, nor is TRL's output layer at positions that are not trained.
     skips_unused: bool = False
+    #: No loss reads the padding on the left of a row, even where a call has no labels to show that.
+    rows_begin_with_prompts: bool = False
     #: A tree of prefixes is used if it leaves out this share of the tokens. Below it, gathering costs what is saved.
     least_saving: float = 0.05
     #: For a comparison: the model runs every batch as if it were not prepared, except that it applies loss weights.

@@ -21,9 +21,9 @@ CALLS = 4
 
 
 def fixed_groups(layout: Layout, calls: int = CALLS) -> list[Ints]:
-    """Exactly ``calls`` groups of like length. If fewer would do, the shortest example is run again."""
+    """Groups of like length. With peers there are exactly ``calls``: if fewer would do, an example is run again."""
     groups = like_lengths(layout.lengths, most=calls)
-    return groups + [groups[-1][-1:]] * (calls - len(groups))
+    return groups + [groups[-1][-1:]] * (calls - len(groups) if has_peers() else 0)
 
 
 def groups_for(model: PreTrainedModel, layout: Layout, method: Method) -> list[Ints]:

@@ -11,16 +11,20 @@ from datasets import Dataset
 from transformers import Trainer
 
 from hf_packing.compat.collators import harms_labels, is_stock_collator
-from hf_packing.compat.trainer import Loading, collator_with_columns_removed, kept_columns
+from hf_packing.compat.trainer import Loading, collator_with_columns_removed, is_users, kept_columns
 from hf_packing.core import columns as c
 from hf_packing.core.attributes import setting
 from hf_packing.core.errors import IsolationError, SetupError
 from hf_packing.executors.contents import Contents, contents_of
 from hf_packing.stored.description import stage_rows_in
+from hf_packing.training.batches.layout import Batch
 from hf_packing.training.collators.rows import COLUMNS_READ
-from hf_packing.training.trainers.adapter import TrainerAdapter, is_users
-from hf_packing.training.trainers.loading import is_our_collator, uses_packed_collator
+from hf_packing.training.isolation.patching.install import installation_of
+from hf_packing.training.trainers.adapter import TrainerAdapter
+from hf_packing.training.trainers.check import SelfCheck
+from hf_packing.training.trainers.loading import contents_for, is_our_collator, uses_packed_collator
 from hf_packing.training.trainers.overlap import refuse_overlap
+from hf_packing.training.trainers.summary import PRECOMPUTED
 
 
 def init_trainer(init: Callable[..., None], trainer: Trainer, /, *arguments: Any, **keywords: Any) -> None:
@@ -38,7 +42,7 @@ def make_loader(make: Callable[..., Any], trainer: Trainer, /, *arguments: Any, 
     if given.get("description") == "Evaluation":  # and not a prediction
         refuse_overlap(trainer, loading.dataset)
     make_theirs, adapter = partial(make, trainer, *arguments, **keywords), getattr(trainer, "hf_packing_adapter", None)
-    contents = contents_of(loading.dataset)
+    contents = contents_for(trainer, loading.dataset)
     if adapter is None and _asks_for_preparing(trainer, contents):
         adapter = TrainerAdapter(trainer)
     # Only its rows show what a generator or a class of the user's holds, and reading one early might use it up.
@@ -67,6 +71,24 @@ def prepare_for_sft(prepare: Callable[..., Any], /, *arguments: Any, **keywords:
         given["args"], given["packing"] = copy.copy(given["args"]), False
         given["args"].max_length = None
     return prepare(*call.args, **call.kwargs)
+
+
+def precompute_reference(compute: Callable[..., Any], trainer: Trainer, model: Any, batch: Batch) -> Any:
+    """This runs while the trainer is made, so only a model that was prepared before that can gain."""
+    installation = installation_of(model)
+    if installation is None:
+        return compute(trainer, model, batch)
+    installation.restore()  # TRL has put its own head in front
+
+    def mean(model: Any, rows: Batch, **keywords: Any) -> Any:
+        return compute(trainer, model, rows)[0].mean()
+
+    with setting(installation.options, skips_unused=True):
+        if not hasattr(trainer, PRECOMPUTED):
+            check = SelfCheck(trainer, [installation], mean, model, batch, None)
+            setattr(trainer, PRECOMPUTED, check.difference_from_plain() is None)
+        with setting(installation.options, is_bypassed=not getattr(trainer, PRECOMPUTED)):
+            return compute(trainer, model, batch)
 
 
 def _order_for(trainer: Trainer, loading: Loading) -> dict[str, str]:

@@ -20,6 +20,7 @@ from hf_packing.core.attributes import setting, setting_all
 from hf_packing.core.errors import IsolationError, PackingError, SetupError
 from hf_packing.training.batches.layout import SEGMENT_IDS, Batch, has_token_labels, segments_of
 from hf_packing.training.batches.loss import count_trained, weight_entries
+from hf_packing.training.isolation.attention.dispatch import Call
 from hf_packing.training.isolation.model_parts import unwrap
 from hf_packing.training.isolation.patching.forwards import Forward
 from hf_packing.training.isolation.patching.install import Installation
@@ -48,6 +49,8 @@ class SelfCheck:
         #: That of the prepared run, unless it could not be made.
         self.loss: float | None = None
         self.is_random = False
+        #: Whether the latest run left out padding and repeats in each of its calls, and whether the prepared run did.
+        self._has_trees = self.takes_trees = False
 
     def difference_from_plain(self) -> str | None:
         """In words."""
@@ -57,6 +60,7 @@ class SelfCheck:
             reason = f"its loss cannot be checked on a part of a batch without gradients ({failure!r})"
             return reason if self.has_packs or self.installations else None
         self.loss, found, failure = self._try(self.ours, least_saving=0.0)
+        self.takes_trees = self._has_trees and bool(found)
         pairs = zip(found, expected, strict=True) if len(found) == len(expected) else ()
         error_of_states = max((running.error_of(*pair) for pair in pairs if pair[0].shape == pair[1].shape), default=0)
         is_same = np.isclose(self.loss, expected_loss, rtol=self.limit, atol=self.limit, equal_nan=True)
@@ -108,6 +112,20 @@ class SelfCheck:
         is_rough = getattr(getattr(unwrap(self.model), "config", None), "is_encoder_decoder", False)
         return not self._on_any_rank(not np.isclose(mean, self.loss, 0.25 if is_rough else min(self.limit, 0.02), 0))
 
+    def follows_step_items(self) -> bool | None:
+        """Whether the loss is divided by the step's items, or ignores them. None if it does neither."""
+        sample = {
+            name: value[:1] if torch.is_tensor(value) and value.ndim else value for name, value in self.ours.items()
+        }
+        sample = dict(self.ours) if self.has_packs else sample
+        if self.step_items is None or not torch.is_tensor(sample.get(c.LABELS)):
+            return None
+        sample[c.LABELS], losses = sample[c.LABELS].as_subclass(torch.Tensor).clamp(min=0), []
+        for items in (self.step_items, 2 * self.step_items):
+            with setting(self, step_items=items):
+                losses.append(self._try(sample)[0])
+        return next((ratio == 2 for ratio in (1, 2) if abs(losses[0] - ratio * losses[1]) < 0.1 * losses[0]), None)
+
     def _on_any_rank(self, mine: bool) -> bool:
         return bool(self.trainer.accelerator.gather(torch.tensor([int(mine)], device=self.trainer.args.device)).any())
 
@@ -119,11 +137,14 @@ class SelfCheck:
                 raise
             return np.nan, [], error
 
-    def _observe(self, found: list[torch.Tensor], states: torch.Tensor, real: torch.Tensor | None) -> torch.Tensor:
+    def _observe(
+        self, found: list[torch.Tensor], states: torch.Tensor, real: torch.Tensor | None, call: Call
+    ) -> torch.Tensor:
         """On packs, the loss always gets the plain run's states, so that no rounding hides what it makes of them.
 
         The first example's are magnified. Its one label then stands out, and shows the weight that the loss gives it.
         """
+        self._has_trees &= call.tree is not None
         is_masked = real is not None and real.shape == states.shape[:2]
         found.append(states[real.to(states.device)] if real is not None and is_masked else states.flatten(0, -2))
         self.plain_states += found[len(self.plain_states) :]
@@ -136,7 +157,7 @@ class SelfCheck:
         """The loss, and the hidden states of each call of a prepared model."""
         states: list[torch.Tensor] = []
         changes: list[tuple[object, dict[str, object]]] = [(each.options, options) for each in self.installations]
-        observer = partial(self._observe, states)
+        observer, self._has_trees = partial(self._observe, states), True
         changes += [(each.calls, {"observer": observer}) for each in self.installations if each.calls]
         device = self.trainer.args.device
         with setting_all(changes), _without_trace(self.trainer, self.model), _SteadyNoise():

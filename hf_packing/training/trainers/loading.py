@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from datasets import IterableDataset
+from datasets import Dataset, IterableDataset
 from transformers import PreTrainedModel, Trainer
 
 from hf_packing.compat.collators import (
@@ -54,6 +54,14 @@ def uses_packed_collator(trainer: Trainer) -> bool:
     return installation is not None and bool(installation.columns) and may_hide_it
 
 
+def contents_for(trainer: Trainer, dataset: Any) -> Contents:
+    """A ``Dataset`` that TRL has packed keeps TRL's collator and loader, and so its steps."""
+    contents = contents_of(dataset)
+    is_trls = isinstance(dataset, Dataset) and getattr(trainer.args, "packing", False) and not contents.is_marked
+    is_trls = is_trls and is_stock_collator(trainer.data_collator) and c.LOSS_WEIGHTS not in contents.columns
+    return Contents(contents.columns - {c.SEQ_LENGTHS}) if is_trls else contents
+
+
 def _on_examples(collator: Callable[[list[Any]], Any], buckets: list[Any]) -> Any:
     return collator([{c.INPUT_IDS: ids} for bucket in buckets for ids in bucket[c.INPUT_IDS]])
 
@@ -69,7 +77,7 @@ class DataLoading:
         #: The collator that the trainer came with, and those that stand in for it, by model and kind of rows.
         self.given: Any = trainer.data_collator
         self._made: dict[object, Any] = {}
-        self.training_rows = contents_of(trainer.train_dataset)
+        self.training_rows = contents_for(trainer, trainer.train_dataset)
         trainer.data_collator = self._collator_for(self.training_rows)
 
     def undo(self) -> None:

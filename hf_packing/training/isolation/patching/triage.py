@@ -15,14 +15,14 @@ from hf_packing.training.isolation.attention.kernels import FLASH_ARGUMENTS
 from hf_packing.training.isolation.attention.tree import PrefixTree
 from hf_packing.training.isolation.behaviour import Behaviour, Method, Options, Sharing
 from hf_packing.training.isolation.model_parts import first_position, is_classifier
-from hf_packing.training.isolation.patching.layers import mixers_in, rope_limit
+from hf_packing.training.isolation.patching.layers import has_neftune, mixers_in, rope_limit
 
 #: The arguments of a call that may share. Any other, such as pixels or ``is_causal``, may tell equal ids apart.
 _KNOWN = {c.INPUT_IDS, c.POSITION_IDS, c.ATTENTION_MASK, SEGMENT_IDS, *FLASH_ARGUMENTS}
 _KNOWN |= {c.LABELS, "shift_labels", c.LOSS_WEIGHTS, WEIGHT_BITS, LOSS_ITEMS, STEP_ITEMS, "loss_only"}
 _KNOWN |= {"use_cache", "return_dict", "logits_to_keep", "output_hidden_states", "output_router_logits"}
 _KNOWN |= {"output_attentions"}  # if true, it needs whole rows, which rules a tree out
-_KNOWN |= {"fused_lm_head", "router_aux_loss_coef", "support_ids", "score_ids"}  # TRL's
+_KNOWN |= {"fused_lm_head", "router_aux_loss_coef", "support_ids", "score_ids", "margin"}  # TRL's
 _CACHES = ("cache", "past_key_values", "cache_params")
 _MASK_BUILDERS = AttentionMaskInterface()
 LOST_BOUNDARIES = (
@@ -68,6 +68,10 @@ class Triage:
         if self.behaviour.method == Method.LAYERS and attention_implementation(self.config) not in _MASK_BUILDERS:
             return Method.PADDED  # the user's own attention function, which transformers gives no mask
         return self.behaviour.method
+
+    def takes_trees(self) -> bool:
+        """Whether a call with the usual arguments can be run as a tree."""
+        return self._may_share({c.INPUT_IDS: True})
 
     def _call_on_packs(self, module: PreTrainedModel, inputs: Batch, is_marked: bool) -> Call | None:
         segments, positions = inputs.get(SEGMENT_IDS), inputs.get(c.POSITION_IDS)
@@ -150,7 +154,7 @@ class Triage:
     def _call_on_padded(self, inputs: Batch) -> Call | None:
         ids, real, positions = inputs[c.INPUT_IDS], padding_mask(inputs), inputs.get(c.POSITION_IDS)
         real = torch.ones_like(ids, dtype=torch.bool) if real is None else real
-        if not self._padding_is_unread(ids, real, inputs.get(c.LABELS)):
+        if not self.padding_is_unread(ids, real, inputs.get(c.LABELS)):
             return None
         if positions is None:
             if not self.behaviour.counts_left_padding and not real[:, 0].all():
@@ -169,15 +173,16 @@ class Triage:
             return None
         call = Call(self.config, real.long())
         call.method = Method.PADDED if self.behaviour.method == Method.LAYERS else self.behaviour.method
-        return call if self._padding_is_unread(inputs[c.INPUT_IDS], real, None) else None
+        return call if self.padding_is_unread(inputs[c.INPUT_IDS], real, None) else None
 
-    def _padding_is_unread(self, ids: torch.Tensor, real: torch.Tensor, labels: torch.Tensor | None) -> bool:
+    def padding_is_unread(self, ids: torch.Tensor, real: torch.Tensor, labels: torch.Tensor | None) -> bool:
         if self.is_classifier:  # a causal one takes the last token that is not the config's padding token
             pad_id = getattr(self.config, "pad_token_id", None)
             is_found = not self.behaviour.causal or real.all() or (pad_id is not None and (ids[~real] == pad_id).all())
             return bool(is_found) and is_padding_only(real, None)
         # A loss that is not shown here often predicts a row's first token from the padding on its left.
-        if labels is None and not real[:, 0].all() and self.options.sharing != Sharing.ALWAYS:
+        is_known = labels is not None or self.options.rows_begin_with_prompts or self.options.sharing == Sharing.ALWAYS
+        if not is_known and not real[:, 0].all():
             return False
         return is_padding_only(real, labels)
 
@@ -191,7 +196,9 @@ class Triage:
         if options.sharing != Sharing.NEVER:
             tree = PrefixTree(call.layout, tokens, positions, share=True)
             saved, is_forced = real - len(tree), options.sharing == Sharing.ALWAYS
-            if (saved > 0 and is_forced) or (saved >= options.least_saving * real and not _is_random(self.backbone)):
+            # In a pack, the size of NEFTune's noise follows each example's length, so the copies are not alike.
+            is_alike = not (call.has_packs and has_neftune(self.backbone))
+            if (saved > 0 and is_forced) or (saved >= options.least_saving * real and is_alike):
                 return tree
         has_padding = options.skips_unused and real <= (1 - options.least_saving) * ids.numel()
         # With mixers, every rank must make the same calls.
@@ -213,17 +220,6 @@ def is_padding_only(real: torch.Tensor, labels: torch.Tensor | None) -> bool:
     if labels is None or labels.shape != real.shape:
         return True
     return not ((labels[:, 1:] != c.IGNORE) & ~real[:, :-1].to(labels.device)).any()
-
-
-def _is_random(backbone: PreTrainedModel) -> bool:
-    """Whether each copy of a prefix would get noise of its own: dropout, a router's jitter, or NEFTune."""
-    for module in (module for module in backbone.modules() if module.training):
-        if isinstance(module, torch.nn.Dropout) and module.p > 0:
-            return True
-        for name, rate in vars(module).items():
-            if type(rate) in (int, float) and rate > 0 and any(word in name for word in ("drop", "jitter", "noise")):
-                return True
-    return False
 
 
 def has_own_mask(inputs: Batch) -> bool:

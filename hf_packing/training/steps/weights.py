@@ -1,7 +1,4 @@
-"""One optimizer step: its loss is the mean over its items, however they fall into batches and ranks."""
-
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+"""On our rows, a step's loss is the mean over its items, however they fall into batches and ranks."""
 
 import torch
 from transformers import Trainer
@@ -11,7 +8,6 @@ from hf_packing.core import columns as c
 from hf_packing.training.batches.layout import Batch
 from hf_packing.training.batches.loss import LOSS_ITEMS, count_trained, weight_entries
 from hf_packing.training.feeds.collate import IdleBatch
-from hf_packing.training.isolation.model_parts import is_whole
 
 
 def weigh_step(trainer: Trainer, batches: list[Batch]) -> tuple[list[float], int]:
@@ -31,19 +27,3 @@ def weigh_step(trainer: Trainer, batches: list[Batch]) -> tuple[list[float], int
         if examples and c.LOSS_WEIGHTS in batch:
             batch.update(weight_entries(batch[c.LOSS_WEIGHTS] * (examples / step_examples) / (labels / step_labels)))
     return [labels * step_batches / max(step_labels, 1) for labels in counts[:, 0].tolist()], step_labels
-
-
-@contextmanager
-def zero_gradients(model: torch.nn.Module) -> Iterator[None]:
-    """For an idle batch. Each weight's own gradient is replaced, since a loss of 0/0 times zero is still NaN."""
-
-    def cut(module: torch.nn.Module, inputs: object = None) -> None:
-        for weight in (weight for weight in module.parameters(recurse=False) if weight.requires_grad):
-            hooks.enter_context(weight.register_hook(lambda grad: grad if grad is None else torch.zeros_like(grad)))
-
-    with ExitStack() as hooks:
-        for module in model.modules():
-            cut(module)
-            if not all(map(is_whole, module.parameters(recurse=False))):  # FSDP computes with other tensors
-                hooks.enter_context(module.register_forward_pre_hook(cut))
-        yield

@@ -1,0 +1,1 @@
+"""Dividing a trainer's optimizer step afresh, over passes and ranks."""
