@@ -65,6 +65,7 @@ DATASETS = {
     "masked": (lambda: rows(40).pack(20), OTHER_BATCHES, {}),
     "rows": (lambda: rows(13), SAME_BATCHES, {}),
     "rows by length": (lambda: rows(14), OTHER_BATCHES, {"train_sampling_strategy": "group_by_length"}),
+    "sft": (lambda: rows(14), {1: (3, 2), 2: (1, 3), 3: (2, 1)}, {}),
     "dpo": (pairs, {1: (6, 1), 2: (1, 3), 3: (2, 1)}, {}),
 }
 STREAMS = {
@@ -84,13 +85,16 @@ def trainer_for(name, folder, ranks, **changes):
     sizes = dict(zip(("per_device_train_batch_size", "gradient_accumulation_steps"), shapes[ranks], strict=True))
     steps = {"max_steps": STEPS, "save_steps": SAVED, "optim": "sgd", "learning_rate": 0.1}
     arguments = ARGUMENTS | steps | sizes | options | changes
-    if name == "dpo":
-        from trl import DPOConfig, DPOTrainer
+    if name in ("dpo", "sft"):
+        import trl
 
-        config = DPOConfig(str(folder), gradient_checkpointing=False, **arguments)
-        return hp.prepare(
-            DPOTrainer(tiny("llama"), tiny("llama"), config, train_dataset=make(), processing_class=TOKENIZER)
+        data, arguments = (
+            {"train_dataset": make(), "processing_class": TOKENIZER},
+            arguments | {"output_dir": str(folder)},
         )
+        if name == "sft":
+            return hp.prepare(trl.SFTTrainer(tiny("llama"), trl.SFTConfig(**arguments), **data))
+        return hp.prepare(trl.DPOTrainer(tiny("llama"), tiny("llama"), trl.DPOConfig(**arguments), **data))
     model = tiny("bert" if name == "masked" else "llama")
     collator = DataCollatorForSeq2Seq(TOKENIZER) if name.startswith("rows") else None
     collator = hp.PackedCollator(model, TOKENIZER, mlm_probability=0.5) if name == "masked" else collator

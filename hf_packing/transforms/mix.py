@@ -26,8 +26,8 @@ from hf_packing.stored.description import mixture_in
 from hf_packing.tables.mixing import Blend
 from hf_packing.transforms.shuffle import shuffle
 
-# One reader draws from whole sources, so the shares and the passes do not depend on ranks and workers.
-_ONE_READER = Traits(is_seeded=True, is_divisible=False)
+# One mixer draws from whole sources, so the shares and the passes do not depend on ranks and workers.
+_ONE_MIXER = Traits(is_seeded=True, is_divisible=False)
 
 
 def mix(
@@ -117,14 +117,14 @@ def _mix_streams(
         return MixJob(recipe, blend, features_of_blend(blend, samples), [sample.features for sample in samples])
 
     if sizes is None:
-        return stream_of(streams, job, _ONE_READER)
+        return stream_of(streams, job, _ONE_MIXER)
     packed = [name for name, rows in zip(names, streams, strict=True) if grouping_runners(rows)]
     if packed:
         raise SetupError(f"{packed} are packed anew in each pass, so no row can be held out: mix first, and then pack")
     splits, whole = _test_splits(names, sizes), job()
     held_out, sides = hold_out(parts, whole.blend.ingredients, sizes, recipe.seed)
     train = MixJob(recipe, whole.blend, whole.features, whole.source_features, held_out)
-    result = IterableDatasetDict(train=stream_of(streams, lambda: train, _ONE_READER))
+    result = IterableDatasetDict(train=stream_of(streams, lambda: train, _ONE_MIXER))
     for split, n in splits.items():
         rows = parts[n]
         if isinstance(rows, Dataset):

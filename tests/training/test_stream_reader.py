@@ -1,6 +1,7 @@
 """All ranks read one stream, and go on from one state on any number of ranks. Threads stand for the ranks."""
 
 import itertools
+import json
 import pickle
 import threading
 from collections import Counter
@@ -9,10 +10,11 @@ from dataclasses import dataclass
 
 import pytest
 from datasets import Dataset, IterableDataset, concatenate_datasets
-from helpers import examples_of, numbered, random_lengths, through_json, word_tokenizer
+from helpers import examples_of, numbered, random_lengths, word_tokenizer
 
 import hf_packing as hp
 from hf_packing.executors.stream import shared_sources
+from hf_packing.executors.stream.reader import as_text
 from hf_packing.training.feeds.ranks import Ranks
 from hf_packing.training.feeds.stream_reader import StreamReader
 
@@ -47,9 +49,9 @@ def read(stream, ranks, state=None, steps=None, size=5, epochs=1):
         try:
             reader = StreamReader(stream, Threads(rank, ranks, barrier=barrier, board=board))
             if state is not None:
-                reader.load_state_dict(through_json(state))
+                reader.resume(enumerate(map(json.loads, state)), len(state))
             every = (rows for epoch in range(reader.epoch, epochs) for rows in reader.steps(epoch, size))
-            return list(itertools.islice(every, steps)), reader.state_dict()
+            return list(itertools.islice(every, steps)), as_text(reader.position)
         except threading.BrokenBarrierError:
             return None
         except Exception:
@@ -59,7 +61,7 @@ def read(stream, ranks, state=None, steps=None, size=5, epochs=1):
     with ThreadPoolExecutor(ranks) as pool:
         results = list(pool.map(run, range(ranks)))
     steps = zip(*(rows for rows, _ in results), strict=True)
-    return [list(itertools.chain(*step)) for step in steps], results[0][1]
+    return [list(itertools.chain(*step)) for step in steps], [position for _, position in results]
 
 
 def ids_in(steps):
@@ -200,5 +202,5 @@ def test_a_mixture_that_has_changed_is_refused():
     edited = ROWS.map(lambda row, number: {"input_ids": [1, 1]} if number == 130 else row, with_indices=True)
     with pytest.raises(hp.SetupError, match="other rows"):
         read(mixed(edited.to_iterable_dataset(2)), 3, state)
-    with pytest.raises(hp.SetupError, match="2 shards, and not 3"):
-        read(ROWS.to_iterable_dataset(3), 2, read(ROWS.to_iterable_dataset(2), 2, steps=1)[1])
+    with pytest.raises(hp.SetupError, match="other steps"):
+        read(ROWS.to_iterable_dataset(), 2, state)

@@ -1,7 +1,6 @@
 """``StreamReader``: all ranks read one stream, and go on from their places on any number of ranks and workers."""
 
 import itertools
-import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
@@ -25,9 +24,9 @@ from hf_packing.compat.stage import Node
 from hf_packing.compat.stream_templates import check_templates, on_saved_day, saved_templates
 from hf_packing.core.errors import SetupError
 from hf_packing.executors.stream.origin import identity_of
-from hf_packing.executors.stream.reader import Place, as_text, first_rows, with_changes
+from hf_packing.executors.stream.reader import Place, first_rows, with_changes
 from hf_packing.executors.stream.shared_sources import SharedSources, has_mixture
-from hf_packing.stored.migrations import FORMAT_VERSION, Stored, upgraded
+from hf_packing.stored.migrations import Stored
 from hf_packing.training.batches.layout import Row
 from hf_packing.training.feeds.ranks import Ranks, rebalance_batches
 from hf_packing.training.feeds.stream_parts import (
@@ -50,10 +49,10 @@ class StreamReader:
     """Every rank makes one from the same, whole stream, and makes the same calls. Each row goes to one rank.
 
         reader = StreamReader(stream, ranks)
-        reader.load_state_dict(state)                  # from any number of ranks
+        reader.resume(enumerate(positions), len(positions))  # from any number of ranks
         for epoch in range(reader.epoch, epochs):
-            for rows in reader.steps(epoch, 256):      # this rank's part of 256 rows
-                state = reader.state_dict()            # JSON, the same on every rank
+            for rows in reader.steps(epoch, 256):            # this rank's part of 256 rows
+                positions = ranks.gather(reader.position)    # `as_text` makes JSON of them
 
     A pass is divided into parts by shards, one for each rank and worker. A resume deals the same parts out anew, and
     the next pass is divided afresh. A mixture is one part, whose sources all ranks read and encode. A stream that
@@ -96,16 +95,6 @@ class StreamReader:
         """What is left of the epoch, as equally many batches on each rank, each with whether it is idle."""
         return self._in_passes(epoch, partial(self._batches_of_pass, size, convert, drop_last))
 
-    def state_dict(self) -> Stored:
-        positions = self._ranks.gather(as_text(self.position))
-        return {"format_version": FORMAT_VERSION, "shards": self.shards, "positions": list(map(json.loads, positions))}
-
-    def load_state_dict(self, state: Stored) -> None:
-        state = upgraded(state, "data state")
-        if state["shards"] != self.shards:
-            raise SetupError(f"this state was saved from a stream of {state['shards']} shards, and not {self.shards}")
-        self.resume(enumerate(state["positions"]), len(state["positions"]))
-
     def resume(self, positions: Iterable[tuple[int, Stored]], saved_ranks: int) -> None:
         """Go on from the ``position`` of each rank, in their order. On as many ranks, this rank's own is enough."""
         ranks, numbers, own = self._ranks, itertools.count(), list[tuple[list[int], Place | None]]()
@@ -119,6 +108,8 @@ class StreamReader:
                 own += [pair for pair in pairs if next(numbers) % ranks.count == ranks.rank]
             elif rank == ranks.rank:
                 saved, own = position, list(zip(parts, position["places"], strict=True))
+        if saved.get("lanes", 1) > 1 and not has_mixture(self._node):
+            raise SetupError("this state was saved from a stream with other steps")
         check_templates(self._node, saved.get(_TEMPLATES))
         self._node = on_saved_day(self._node, saved.get(_TEMPLATES))
         dealt = {"parts": [part for part, _ in own], "places": [place for _, place in own]}
