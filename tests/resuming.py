@@ -65,7 +65,8 @@ DATASETS = {
     "masked": (lambda: rows(40).pack(20), OTHER_BATCHES, {}),
     "rows": (lambda: rows(13), SAME_BATCHES, {}),
     "rows by length": (lambda: rows(14), OTHER_BATCHES, {"train_sampling_strategy": "group_by_length"}),
-    "sft": (lambda: rows(14), {1: (3, 2), 2: (1, 3), 3: (2, 1)}, {}),
+    "sft": (lambda: rows(13), {1: (3, 2), 2: (1, 3), 3: (2, 1)}, {}),
+    "reward": (pairs, SAME_BATCHES, {}),
     "dpo": (pairs, {1: (6, 1), 2: (1, 3), 3: (2, 1)}, {}),
 }
 STREAMS = {
@@ -85,7 +86,7 @@ def trainer_for(name, folder, ranks, **changes):
     sizes = dict(zip(("per_device_train_batch_size", "gradient_accumulation_steps"), shapes[ranks], strict=True))
     steps = {"max_steps": STEPS, "save_steps": SAVED, "optim": "sgd", "learning_rate": 0.1}
     arguments = ARGUMENTS | steps | sizes | options | changes
-    if name in ("dpo", "sft"):
+    if name in ("dpo", "sft", "reward"):
         import trl
 
         data, arguments = (
@@ -94,6 +95,9 @@ def trainer_for(name, folder, ranks, **changes):
         )
         if name == "sft":
             return hp.prepare(trl.SFTTrainer(tiny("llama"), trl.SFTConfig(**arguments), **data))
+        if name == "reward":
+            model = tiny("llama", head="SequenceClassification", num_labels=1, pad_token_id=1)
+            return hp.prepare(trl.RewardTrainer(model, trl.RewardConfig(**arguments), **data))
         return hp.prepare(trl.DPOTrainer(tiny("llama"), tiny("llama"), trl.DPOConfig(**arguments), **data))
     model = tiny("bert" if name == "masked" else "llama")
     collator = DataCollatorForSeq2Seq(TOKENIZER) if name.startswith("rows") else None

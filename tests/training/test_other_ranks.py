@@ -7,7 +7,10 @@ import signal
 
 import pytest
 from helpers import on_ranks
-from resuming import DATASETS, SAVED, STREAMS, on_own_disk, rows, train, trainer_for
+from models import tiny
+from resuming import DATASETS, SAVED, STREAMS, TOKENIZER, on_own_disk, pairs, rows, train, trainer_for
+from runs import ARGUMENTS
+from trl import GRPOConfig, GRPOTrainer
 
 import hf_packing as hp
 
@@ -132,3 +135,21 @@ def test_a_short_last_batch_keeps_its_weight(tmp_path, shape, count):
 
     expected = train(trainer(4, 3))
     assert_same_run(train(trainer(*shape), tmp_path / "checkpoint-1"), expected)
+
+
+def test_grpo_goes_on_with_the_prompts_of_a_later_epoch(tmp_path):
+    def prompts_of(size, accumulation, checkpoint=None):
+        def reward(prompts, completions, **more):
+            seen.append(sorted(prompts))
+            return [float(len(text)) for text in completions]
+
+        seen, sizes = [], {"per_device_train_batch_size": size, "gradient_accumulation_steps": accumulation}
+        steps = {"max_steps": 7, "save_steps": 1, "num_generations": 2, "max_completion_length": 2}
+        config = GRPOConfig(str(tmp_path / str(size)), **ARGUMENTS | sizes | steps)
+        data = {"train_dataset": pairs().select_columns("prompt"), "processing_class": TOKENIZER}
+        trainer = hp.prepare(GRPOTrainer(tiny("llama", vocab_size=29), reward, config, **data))
+        trainer.train(checkpoint and str(tmp_path / f"4/checkpoint-{checkpoint}"))
+        return seen
+
+    expected = prompts_of(4, 2)
+    assert prompts_of(2, 4, checkpoint=3) == expected[3:] and prompts_of(8, 1, checkpoint=4) == expected[4:]

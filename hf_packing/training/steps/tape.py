@@ -53,7 +53,7 @@ class _Call:
     def join(self, name: str, examples: Sequence[Numbers], like: Numbers) -> torch.Tensor:
         """The reverse of ``split``, with zeros at the padding. Without examples, it is all zeros."""
         if name.removeprefix(_SLOPE) == _SCORES:
-            return torch.from_numpy(np.stack(examples))
+            return torch.from_numpy(np.stack(examples or [np.zeros_like(like)] * self.layout.shape[0]))
         values = np.zeros((self.layout.shape[0], self.layout.shape[1] - 1), like.dtype)
         if examples:
             values.ravel()[self.places] = np.concatenate(examples)

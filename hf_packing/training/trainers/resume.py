@@ -48,10 +48,13 @@ class DataPlace:
         together = trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size()
         self._ranks = Ranks(arguments.process_index, arguments.world_size, together) if can_talk else Ranks()
         self._first = self._shape = self._shape_now(arguments.world_size // together)
-        self._batches: Any = batch_sampler_of(loader, self._shape.batch_size)
-        #: The state of torch's generator from which the trainer's sampler draws this epoch's order, and a saved one.
-        self._generator: str | None = None
-        self._saved_generator: str | None = None
+        batches = batch_sampler_of(loader)
+        #: The trainer's own batch sampler. That of GRPO, whose batches are those of a generation, does not count.
+        self._batches: Any = batches if batches is not None and batches.batch_size == self._shape.batch_size else None
+        self._generator = _generator_of(getattr(batches, "sampler", None))
+        #: Its state when this epoch began, and that in the checkpoint.
+        self._epoch_state: str | None = None
+        self._saved_state: str | None = None
         if checkpoint is not None and not arguments.ignore_data_skip:
             with damage_reported(Path(checkpoint, feed_state_name("*"))):
                 self._load(SavedData(Path(checkpoint), self._ranks))
@@ -63,17 +66,18 @@ class DataPlace:
         self.counts = self.feed.counts.copy() if self.feed is not None else Counter[str]()
 
     def begin_epoch(self) -> None:
-        """This sampler draws from the global generator, which the trainer would restore only after that."""
-        if self._batches is not None and isinstance(self._batches.sampler, LengthGroupedSampler):
-            if self._saved_generator is not None:
-                torch.set_rng_state(torch.tensor(list(base64.b64decode(self._saved_generator)), dtype=torch.uint8))
-            self._generator, self._saved_generator = _state_of_generator(), None
+        """Left to itself, a resumed trainer would draw another order for the epoch that it is in."""
+        if self._generator is not None:
+            if self._saved_state is not None:
+                self._generator.set_state(torch.tensor(list(base64.b64decode(self._saved_state)), dtype=torch.uint8))
+            self._epoch_state, self._saved_state = _state_of(self._generator), None
 
     def save(self, folder: str) -> None:
-        arguments, has_ended = self.trainer.args, not (self.trainer.state.epoch or 0) % 1
-        shapes = {**dict(zip(_SHAPE, self._shape, strict=True)), _FIRST_SHAPE: self._first}
-        generator = {_GENERATOR: _state_of_generator() if has_ended else self._generator} if self._generator else {}
-        settings = {**shapes, PROCESSES: arguments.world_size, **self._settings(), **generator}
+        arguments, shapes = self.trainer.args, {**dict(zip(_SHAPE, self._shape, strict=True)), _FIRST_SHAPE: self._first}
+        settings = {**shapes, PROCESSES: arguments.world_size, **self._settings()}
+        if self._generator is not None:
+            is_within_epoch = (self.trainer.state.epoch or 0) % 1
+            settings[_GENERATOR] = self._epoch_state if is_within_epoch else _state_of(self._generator)
         state = as_text(feed_state(settings, self._position, self.counts))
         is_uploaded = arguments.hub_strategy in ("checkpoint", "all_checkpoints")
         write_feed_state(Path(folder, feed_state_name(arguments.process_index)), state, is_uploaded)
@@ -98,7 +102,7 @@ class DataPlace:
         if not settings.get("streaming") and not isinstance(feed, StreamFeed):
             self._continue(StepShape(*settings.get(_FIRST_SHAPE) or map(settings.__getitem__, _SHAPE)), saved.folder)
         if feed is None:
-            self._saved_generator = settings.get(_GENERATOR)
+            self._saved_state = settings.get(_GENERATOR)
             return None
         if isinstance(feed, DatasetFeed):
             feed.stored_epoch = settings.get(STORED_EPOCH)
@@ -157,5 +161,13 @@ class DataPlace:
         return StepShape(ranks, size, found) if found else None
 
 
-def _state_of_generator() -> str:
-    return base64.b64encode(torch.get_rng_state().numpy().tobytes()).decode()
+def _generator_of(sampler: Any) -> torch.Generator | None:
+    """That from which it draws one epoch's order after the other, unless the epoch's number decides."""
+    own = getattr(sampler, "generator", None)
+    if isinstance(own, torch.Generator) and not hasattr(sampler, "set_epoch"):
+        return own
+    return torch.default_generator if isinstance(sampler, LengthGroupedSampler) else None
+
+
+def _state_of(generator: torch.Generator) -> str:
+    return base64.b64encode(generator.get_state().numpy().tobytes()).decode()
