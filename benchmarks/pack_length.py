@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 from common import medians, parser, print_table, timed
-from torch.profiler import ProfilerActivity, profile
-from trainees import DEVICE, add_model_options, encoded_chats, on_device, random_model
+from trainees import add_model_options, encoded_chats, on_device, peak_megabytes, random_model
 
 import hf_packing as hp
 
@@ -30,27 +29,13 @@ def train(packs: list[dict[str, Any]]) -> None:
         loss.item()  # waits for the device
 
 
-def peak_megabytes(pack: dict[str, Any]) -> float:
-    """The most that torch holds during one step, beyond the weights and the optimizer."""
-    if DEVICE == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        train([pack])
-        return (torch.cuda.max_memory_allocated() - before) / 2**20
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
-        train([pack])
-    changes = [event for event in run.profiler.kineto_results.events() if event.name() == "[memory]"]
-    held = torch.tensor([event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())]).cumsum(0)
-    return int(held.max()) / 2**20
-
-
 ways = {length: list(encoded.pack(length)) for length in (2048, 4096, 8192, 16_384)}
 train(ways[2048][:1])  # warm up
 seconds = medians({n: lambda packs=packs: timed(partial(train, packs))[0] for n, packs in ways.items()}, args.repeats)
 tokens, table = hp.report(encoded).tokens, []
 for length, packs in ways.items():
     fullest = max(packs, key=lambda pack: len(pack["input_ids"]))
-    memory = peak_megabytes(fullest)
+    memory = peak_megabytes(partial(train, [fullest]))
     speed = [round(tokens / seconds[length]), f"{seconds[2048] / seconds[length]:.2f}x"]
     table.append([length, *speed, round(memory), round(1024 * memory / len(fullest["input_ids"]))])
 print_table(["Pack", "Tokens a second", "Against 2,048", "Peak MB", "KB a token"], table)

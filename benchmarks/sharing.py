@@ -1,4 +1,4 @@
-"""What computing each prefix once saves: TRL's DPO and GRPO steps, the turns of agent runs, and data with no repeats.
+"""What computing each prefix once saves: TRL's DPO batches, the turns of agent runs, and data with no repeats.
 
 Each case runs forward and backward both ways on the same batches, and compares the gradients.
 """
@@ -23,12 +23,11 @@ import hf_packing as hp
 Batch = dict[str, Any]
 #: A model, its batches, and the loss of one.
 Way = tuple[torch.nn.Module, list[Batch], Callable[[Batch], torch.Tensor]]
-CASES = ("dialogues", "pairs", "grpo", "agents", "nothing")
+CASES = ("dialogues", "pairs", "agents", "nothing")
 
 options = parser(__doc__)
 options.add_argument("--cases", nargs="*", default=CASES, choices=CASES)
 options.add_argument("--dialogues", nargs="*", help="chats of several turns: files or Hub names")
-options.add_argument("--questions", nargs="*", help="chats of one turn, as further prompts for GRPO")
 options.add_argument("--pairs", help="a file of ShareGPT's preference pairs")
 options.add_argument("--agents", help="a file of agent runs")
 options.add_argument("--pretrained", help="a real model, in place of the random one")
@@ -97,29 +96,6 @@ def dpo(name: str, pairs: list[Batch]) -> None:
     compare_trainers(name, trainers, [{**batch, "input_ids": in_vocabulary(batch["input_ids"])} for batch in batches])
 
 
-def grpo(name: str, chats: list[list[Batch]]) -> None:
-    """Each step has one prompt. Its 8 completions are answers from other chats, so nothing is generated."""
-
-    def trainer() -> trl.GRPOTrainer:
-        arguments = trl.GRPOConfig(tempfile.mkdtemp(), per_device_train_batch_size=8, num_generations=8, **SETTINGS)
-        rows = Dataset.from_list([{"prompt": "a"}])
-        made = trl.GRPOTrainer(new_model(), lambda **_: [0.0] * 8, arguments, rows, processing_class=tokenizer)
-        made.current_gradient_accumulation_steps = 1  # `train` sets this
-        return made
-
-    batches = []
-    for chat in rng.sample(chats, args.steps):
-        prompt = torch.tensor([tokenizer.apply_chat_template(chat[:-1], add_generation_prompt=True)["input_ids"]] * 8)
-        answers = [other[-1]["content"] + tokenizer.eos_token for other in rng.sample(chats, 8)]
-        completions = tokenizer(answers, padding=True, padding_side="right", return_tensors="pt")
-        batch = {"prompt_ids": in_vocabulary(prompt), "prompt_mask": torch.ones_like(prompt)}
-        batch |= {"completion_ids": in_vocabulary(completions.input_ids), "completion_mask": completions.attention_mask}
-        batches.append(
-            batch | {"advantages": torch.linspace(-1, 1, 8), "num_items_in_batch": batch["completion_mask"].sum()}
-        )
-    compare_trainers(name, [trainer(), trainer()], batches)
-
-
 def on_packs(packs: Dataset, share: bool | None, **extra: Any) -> Way:
     model = hp.prepare(new_model(), share_prefixes=share)
     trained = sum(label != -100 for labels in packs["labels"] for label in labels)
@@ -161,10 +137,6 @@ if "dialogues" in args.cases:
     dpo("DPO, dialogues", [as_pair(chat, rng.choice(dialogues)) for chat in dialogues])
 if "pairs" in args.cases and args.pairs:
     dpo(f"DPO, {Path(args.pairs).stem}", list(map(from_sharegpt, hp.load_rows(args.pairs))))
-if "grpo" in args.cases:
-    grpo("GRPO, dialogues", dialogues)
-    if args.questions:
-        grpo("GRPO, single questions", list(load_chats(args.questions)["messages"]))
 if "agents" in args.cases:
     generated = [{"messages": generated_chat(15)} for _ in range(20)]
     agents(hp.load_rows(args.agents) if args.agents else Dataset.from_list(generated))

@@ -1,12 +1,13 @@
 """Random models and encoded chats for the training benchmarks."""
 
 import argparse
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from common import SMOL, load_chats
 from datasets import Dataset
+from torch.profiler import ProfilerActivity, profile
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 import hf_packing as hp
@@ -48,6 +49,20 @@ def encoded_chats(places: list[str] | None, count: int) -> Dataset:
 
 def on_device(batch: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value.to(DEVICE) if torch.is_tensor(value) else value for name, value in batch.items()}
+
+
+def peak_megabytes(action: Callable[[], object]) -> float:
+    """The most that torch holds meanwhile, beyond what it held before."""
+    if DEVICE == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        action()
+        return (torch.cuda.max_memory_allocated() - before) / 2**20
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
+        action()
+    changes = [event for event in run.profiler.kineto_results.events() if event.name() == "[memory]"]
+    held = torch.tensor([event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())]).cumsum(0)
+    return int(held.max()) / 2**20
 
 
 def in_groups(items: list[Any], size: int) -> list[list[Any]]:

@@ -1,5 +1,6 @@
 """Replacing the methods of one ``Trainer``, and its private names that we use. ``tests/compat`` pins them."""
 
+import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -13,8 +14,6 @@ from hf_packing.core.attributes import setting
 #: checkpoint, before that counts as written.
 BEGIN_TRAINING = "_prepare_for_training"
 SAVE_ON_EVERY_RANK = "_save_rng_state"
-#: Online DPO computes its loss in ``training_step``, from the log-probabilities that this gives.
-ONLINE_FORWARD = "_forward"
 #: The columns that the trainer does not remove.
 KEPT_COLUMNS = "_signature_columns"
 
@@ -97,6 +96,11 @@ def averages_batches(trainer: Any, step_items: object) -> bool:
 
 def is_users(method: object) -> bool:
     return not str(getattr(method, "__module__", "")).startswith(("transformers.", "trl."))
+
+
+def skips_compute_loss(trainer: Any) -> bool:
+    """Whether its ``training_step`` computes the loss by itself."""
+    return {"compute_loss", "training_step"}.isdisjoint(inspect.unwrap(type(trainer).training_step).__code__.co_names)
 
 
 def trl_base(trainer: Any, name: str) -> type | None:

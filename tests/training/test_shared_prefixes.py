@@ -146,6 +146,8 @@ def test_where_sharing_is_off_and_the_option():
     model, rows = tiny("llama"), branching()
     batch, everything = hp.PackedCollator(model)(list(rows)), sum(map(len, rows["input_ids"]))
     model.model.layers[0].self_attn.attention_dropout = 0.1
+    assert tokens_computed(model, batch) == distinct(rows)
+    model.get_input_embeddings().neftune_noise_alpha = 5
     assert tokens_computed(model, batch) == everything
     assert tokens_computed(model.eval(), batch) == distinct(rows)
     assert tokens_computed(hp.prepare(model, share_prefixes=False), batch) == everything

@@ -12,13 +12,12 @@ from transformers import PreTrainedModel, Trainer
 
 from hf_packing.compat.trainer import (
     BEGIN_TRAINING,
-    ONLINE_FORWARD,
     SAVE_ON_EVERY_RANK,
     Override,
     averages_batches,
     forget_evaluation,
     is_users,
-    trl_base,
+    skips_compute_loss,
 )
 from hf_packing.core import columns as c
 from hf_packing.core.attributes import setting, setting_all
@@ -41,7 +40,6 @@ from hf_packing.training.trainers.run import Run
 from hf_packing.training.trainers.summary import keeps_batches, summary
 
 logger = logging.getLogger(__name__)
-_SAVINGS_OFF = "hf_packing has switched its savings off for this trainer: "
 
 
 class TrainerAdapter:
@@ -73,8 +71,6 @@ class TrainerAdapter:
             SAVE_ON_EVERY_RANK: self.run.save,
             "log": self._log,
         }
-        if trl_base(trainer, "OnlineDPOTrainer"):
-            wrappers[ONLINE_FORWARD] = self._online_forward
         self.overrides = {name: Override(trainer, name, wrapper) for name, wrapper in wrappers.items()}
         trainer.add_callback(self.run)
         trainer.hf_packing_adapter = self
@@ -188,7 +184,7 @@ class TrainerAdapter:
         else:
             loss = self._loss(compute, model, inputs, *more, **keywords)
         if difference is not None:  # only now, since a loss that fails anyway has its own error
-            warnings.warn(_SAVINGS_OFF + difference, stacklevel=2)
+            warnings.warn(f"hf_packing has switched its savings off for this trainer: {difference}", stacklevel=2)
         if share != 1:
             return (loss[0] * share, *loss[1:]) if isinstance(loss, tuple) else loss * share
         return loss
@@ -233,28 +229,10 @@ class TrainerAdapter:
         self.checked_modes |= {False, trainer.model.training}
         return difference
 
-    def _online_forward(self, forward: Callable[..., Any], model: Any, *tensors: Any) -> Any:
-        """It is given the ids and the mask of the prompts, those of the completions, and any images."""
-
-        def loss(model: Any, batch: Batch, **keywords: Any) -> torch.Tensor:
-            with self.models.saving(True):
-                return (forward(model, *batch.values()) * batch["3"]).sum() / batch["3"].sum()
-
-        if True not in self.checked_modes and not any(tensors[4:]):
-            batch = {str(number): tensor for number, tensor in enumerate(tensors[:4])}
-            if difference := SelfCheck(
-                self.trainer, self.models.installations, loss, model, batch, None
-            ).difference_from_plain():
-                self.models.may_save = False
-                warnings.warn(_SAVINGS_OFF + difference, stacklevel=2)
-            self.checked_modes.add(True)
-        with self.models.saving(True in self.checked_modes):
-            return forward(model, *tensors)
-
     def _check_own_step(self, model: Any, batch: Batch, step_items: Any) -> None:
         """For a ``training_step`` that computes the loss itself, and so never comes to ``compute_loss``."""
         step = type(self.trainer).training_step
-        if is_users(step) and {"compute_loss", "training_step"}.isdisjoint(inspect.unwrap(step).__code__.co_names):
+        if is_users(step) and skips_compute_loss(self.trainer):
             self.checked_modes.add(True)
             check = SelfCheck(
                 self.trainer, self.models.installations, partial(step, self.trainer), model, batch, step_items

@@ -2,7 +2,7 @@
 
 from transformers import Trainer
 
-from hf_packing.compat.trainer import trl_base
+from hf_packing.compat.trainer import skips_compute_loss, trl_base
 from hf_packing.training.isolation.behaviour import Sharing
 from hf_packing.training.isolation.model_parts import config_of, is_classifier, unwrap
 from hf_packing.training.isolation.patching.install import installation_of
@@ -39,6 +39,8 @@ def _savings(trainer: Trainer, models: Models) -> str:
     policy, kind = installation_of(trainer.model), config_of(trainer.model).model_type
     if policy is None or not models.may_save:
         return "its model runs as before"
+    if skips_compute_loss(trainer):
+        return "padded rows run as before, since its training_step never calls compute_loss, and may read the padding"
     if policy.calls is not None and policy.calls.triage.takes_trees():
         is_off = policy.options.sharing == Sharing.NEVER
         return f"padding is skipped, and shared prefixes are {'not, as asked' if is_off else 'computed once'}"
