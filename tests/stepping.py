@@ -125,6 +125,10 @@ def online(folder, kind="GRPO", name="llama", peft=None, **changes):
     )
 
 
+def all_trained(row):
+    return {"labels": row["input_ids"]}
+
+
 def left(name):
     rows = examples(22).map(lambda row: {"labels": [-100, *row["labels"][1:]]})
     return {"name": name, "rows": rows, "collator": DataCollatorForSeq2Seq(tokenizer("left"))}
@@ -133,6 +137,7 @@ def left(name):
 CASES = {
     "padded": plain,
     "padded on the left": lambda folder, **more: plain(folder, **left("gpt2"), **more),
+    "every token": lambda folder, **more: plain(folder, "gpt2", examples(22).map(all_trained), **more),
     "flattened": lambda folder, **more: plain(folder, collator=DataCollatorWithFlattening(), **more),
     "means of batches": averaging,
     "ranks' own means": lambda folder, **more: plain(folder, average_tokens_across_devices=False, **more),

@@ -65,6 +65,22 @@ def own_head(folder):
     return plain(folder, model=OwnHead(tiny("llama").config))
 
 
+def assigned_forward(folder):
+    def forward(input_ids, attention_mask, labels, **options):
+        outputs = LlamaForCausalLM.forward(trainer.model, input_ids, attention_mask, labels=labels, **options)
+        return type(outputs)(**{**outputs, "loss": outputs.loss**2})
+
+    trainer = plain(folder)
+    trainer.model.forward = forward
+    return trainer
+
+
+def offloading(folder):
+    trainer = sft(folder)
+    trainer.args.activation_offloading = True  # only now, since it needs a GPU
+    return trainer
+
+
 def trains_on_padding(rows):
     batch = DataCollatorForSeq2Seq(tokenizer())(rows)
     return {**batch, "labels": batch["input_ids"]}
@@ -84,6 +100,8 @@ KEPT = {
     "auxiliary loss": lambda folder: plain(folder, model=tiny("mixtral", output_router_logits=True)),
     "compute_loss of its own": lambda folder: plain(folder, kind=OwnLoss),
     "forward or a loss of its own": own_head,
+    "model has a forward": assigned_forward,
+    "activation_offloading": offloading,
     "reads the padding": lambda folder: plain(folder, collator=trains_on_padding),
     "hold row_numbers": lambda folder: plain(folder, collator=with_types),
     "padded on the left": lambda folder: plain(folder, **left("opt")),

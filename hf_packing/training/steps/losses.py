@@ -1,6 +1,6 @@
 """The trainers whose losses are known: what their batches hold, what they average, and what couples their rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from hf_packing.compat.trainer import has_own_method, trl_base, trl_has_fused_he
 from hf_packing.compat.transformers import has_own_loss_function
 from hf_packing.core import columns as c
 from hf_packing.training.isolation.model_parts import config_of, is_classifier, own_class, unwrap
+from hf_packing.training.isolation.patching.install import installation_of
 from hf_packing.training.steps.units import Columns, Indivisible, Side
 
 _IDS = Side(c.INPUT_IDS, c.ATTENTION_MASK, (c.POSITION_IDS, c.TOKEN_TYPE_IDS))
@@ -27,7 +28,8 @@ _DPO_TERMS = {"sigmoid", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_
 _DPO_TERMS |= {"apo_down", "discopop", "sigmoid_norm", "udpo"}
 #: Those that compute a loss. In any of them, a user's code may treat a batch as a whole.
 _LOSS_METHODS = ("training_step", "compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies")
-_STOCK_HEADS = ("transformers.", "liger_kernel.")
+#: The libraries whose ``forward`` gives the head's cross-entropy, or passes a call on.
+_STOCK_FORWARDS = ("transformers.", "liger_kernel.", "peft.", "accelerate.", "torch.", "trl.", "hf_packing.")
 
 
 class Mean(Enum):
@@ -38,6 +40,14 @@ class Mean(Enum):
     UNITS = auto()
     #: It is a sum over the ``num_items_in_batch`` that the batch itself holds.
     GENERATED_TOKENS = auto()
+
+
+class Reduction(NamedTuple):
+    """Of a mean over labels. ``Trainer``'s own guesses at these are wrong for some models, such as GPT-2."""
+
+    shifts_labels: bool
+    #: If it is given the items of the whole step, it divides by those.
+    follows_step_items: bool
 
 
 class Loss(NamedTuple):
@@ -62,9 +72,7 @@ def loss_of(trainer: Trainer) -> Loss:
 
 def _of_the_head(trainer: Any) -> Loss:
     model, config = unwrap(trainer.model), config_of(trainer.model)
-    is_stock = own_class(type(model)).forward.__module__.startswith(_STOCK_HEADS)  # type: ignore[attr-defined]
-    is_wrapped = not _outermost(trainer.model).startswith(("peft.", *_STOCK_HEADS))
-    if not is_stock or is_wrapped or has_own_loss_function(model):
+    if not all(name.startswith(_STOCK_FORWARDS) for name in _forwards(trainer.model)) or has_own_loss_function(model):
         raise Indivisible("the model has a forward or a loss of its own, which may read a whole batch")
     if any("z_loss" in name and value for name, value in vars(config.get_text_config()).items()):
         raise Indivisible("the model's z-loss couples the rows of a batch")
@@ -74,11 +82,15 @@ def _of_the_head(trainer: Any) -> Loss:
     return Loss(columns, Mean.LABELS, is_outside_model=False)
 
 
-def _outermost(model: torch.nn.Module) -> str:
-    """The module of the ``forward`` that a call comes to first, past DDP and the compiler."""
-    classes = (own_class(type(each)) for each in model.modules())
-    modules = (each.forward.__module__ for each in classes)  # type: ignore[attr-defined]
-    return str(next(name for name in modules if not name.startswith("torch.")))
+def _forwards(model: torch.nn.Module) -> Iterator[str]:
+    """Where each ``forward`` is defined that a call goes through, down to the head's. One may be set on the model."""
+    inner, installation = unwrap(model), installation_of(model)
+    for module in (each for each in model.modules() if inner in each.modules()):
+        yield own_class(type(module)).forward.__module__  # type: ignore[attr-defined]
+        if module is inner:
+            break
+    if installation is not None and (earlier := installation.interceptors[0].previous) is not None:
+        yield str(getattr(earlier, "__module__", ""))
 
 
 def _sft(trainer: Any) -> Loss:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from transformers import Trainer
 
-from hf_packing.compat.trainer import is_compiled, shifts_labels
+from hf_packing.compat.trainer import is_compiled
 from hf_packing.core import columns as c
 from hf_packing.planning.step_costs import Form, Item
 from hf_packing.training.batches.layout import Batch, padding_mask
@@ -18,7 +18,7 @@ from hf_packing.training.isolation.model_parts import config_of, is_classifier, 
 from hf_packing.training.isolation.patching.install import Installation, installation_of
 from hf_packing.training.isolation.patching.layers import has_neftune, rope_limit
 from hf_packing.training.steps.division import Offer
-from hf_packing.training.steps.losses import Loss, Mean
+from hf_packing.training.steps.losses import Loss, Mean, Reduction
 from hf_packing.training.steps.units import Indivisible, Unit, cut
 
 #: Above the ids of any vocabulary, so that the same tokens at other positions are not taken for a shared prefix.
@@ -41,8 +41,7 @@ class Facts:
 
     #: Its models leave out padding and repeats, in calls as its loss makes them.
     takes_trees: bool = False
-    #: The model divides by the items of the step if it is given them. None if it neither does that nor ignores them.
-    follows_step_items: bool | None = None
+    reduction: Reduction | None = None
     #: The limit of a pack.
     pack_length: int | None = None
 
@@ -54,6 +53,8 @@ class Offering:
     trainer: Trainer
     policy: Installation
     loss: Loss
+    #: All its models that are prepared.
+    prepared: list[Installation]
     facts: Facts
 
     def offer(self, batches: Sequence[Collected]) -> tuple[list[Unit], Offer]:
@@ -110,35 +111,33 @@ class Offering:
         return min(largest, self.facts.pack_length * int(self.trainer.args.per_device_train_batch_size))
 
     def _units(self, collected: Collected) -> list[Unit]:
-        batch, shifts = collected.batch, shifts_labels(self.trainer)
+        batch = collected.batch
         units = cut(batch, self.loss.columns)
         if not units[0].is_packed:
             self._refuse_where_padding_counts(batch, units)
         if self.loss.mean == Mean.LABELS:
-            if c.LABELS not in batch:
-                raise Indivisible("its batches have no labels")
-            for unit in units:
-                unit.items = _trained_labels(unit, shifts)
-            if sum(unit.items for unit in units) != count_trained(batch, shifts):
-                raise Indivisible("its loss reads the padding, or goes from one example of a pack to the next")
-        weight = collected.factor * self._weight_of_an_item(collected, sum(unit.items for unit in units))
+            weight = self._count_labels(collected, units)
+        else:
+            weight = 1 / (len(units) if self.loss.mean == Mean.UNITS else max(float(batch[STEP_ITEMS]), 1))
         for unit in units:
-            unit.weight = weight
+            unit.weight = collected.factor * weight
         return units
 
-    def _weight_of_an_item(self, collected: Collected, items: int) -> float:
-        trainer, step_items = self.trainer, collected.step_items
-        if self.loss.mean == Mean.GENERATED_TOKENS:
-            return 1 / max(float(collected.batch[STEP_ITEMS]), 1)
-        is_given = step_items is not None and (self.loss.is_outside_model or trainer.model_accepts_loss_kwargs)
-        if self.loss.mean == Mean.UNITS or not is_given:
+    def _count_labels(self, collected: Collected, units: list[Unit]) -> float:
+        """Returns the weight of one in the batch's loss."""
+        trainer, reduction, step_items = self.trainer, self.facts.reduction, collected.step_items
+        if c.LABELS not in collected.batch or reduction is None:
+            raise Indivisible("a trial did not show that its loss is a mean over labels")
+        for unit in units:
+            unit.items = _trained_labels(unit, reduction.shifts_labels)
+        items = sum(unit.items for unit in units)
+        if items != count_trained(collected.batch, reduction.shifts_labels):
+            raise Indivisible("its loss reads the padding, or goes from one example of a pack to the next")
+        if step_items is None or not (self.loss.is_outside_model or trainer.model_accepts_loss_kwargs):
             return 1 / max(items, 1)
-        follows = self.loss.is_outside_model or self.facts.follows_step_items
-        if follows is None:
-            raise Indivisible("a trial did not show what its loss is a mean over")
         # The ranks' gradients are averaged, and the trainer makes up for that.
         ranks = trainer.args.world_size // trainer.get_tp_size() if trainer.args.average_tokens_across_devices else 1
-        return float(ranks / max(float(step_items) if follows else items, 1))
+        return float(ranks / max(float(step_items) if reduction.follows_step_items else items, 1))
 
     def _refuse_where_padding_counts(self, batch: Batch, units: list[Unit]) -> None:
         sides, calls = self.loss.columns.sides, self.policy.calls
@@ -153,9 +152,8 @@ class Offering:
         if is_classifier(self._model) and self.policy.behaviour.causal and calls is not None:
             ids, real = batch[c.INPUT_IDS], padding_mask(batch)
             real = torch.ones_like(ids, dtype=torch.bool) if real is None else real
-            if getattr(calls.triage.config, "pad_token_id", None) is None or not calls.triage.padding_is_unread(
-                ids, real, None
-            ):
+            has_pad_id = getattr(calls.triage.config, "pad_token_id", None) is not None
+            if not has_pad_id or not calls.triage.padding_is_unread(ids, real, None):
                 raise Indivisible("the model finds the end of a row by config.pad_token_id, which is not the padding")
 
     def _item(self, unit: Unit, counts_copies: bool) -> Item:
@@ -184,8 +182,6 @@ def _trained_labels(unit: Unit, shifts: bool) -> int:
 def _head_positions(example: Arrays) -> int:
     if c.LABELS in example:
         return int((example[c.LABELS] != c.IGNORE).sum())
-    return (
-        int(example["completion_mask"].sum())
-        if "completion_mask" in example
-        else len(example.get("completion_ids", ()))
-    )
+    if "completion_mask" in example:
+        return int(example["completion_mask"].sum())
+    return len(example.get("completion_ids", ()))

@@ -16,7 +16,6 @@ from hf_packing.core.attributes import setting, setting_all
 from hf_packing.training.batches.layout import Batch
 from hf_packing.training.batches.loss import STEP_ITEMS
 from hf_packing.training.isolation.model_parts import config_of, first_position, is_whole
-from hf_packing.training.isolation.patching.install import Installation
 from hf_packing.training.steps.division import Division, Pass
 from hf_packing.training.steps.losses import Mean
 from hf_packing.training.steps.offers import Collected, Offering
@@ -46,9 +45,7 @@ class Passes:
             losses.append(torch.zeros_like(loss) if collected.is_idle else loss.detach())
         return torch.stack(losses).sum()
 
-    def run_with_the_models_loss(
-        self, division: Division, offering: Offering, prepared: list[Installation]
-    ) -> torch.Tensor:
+    def run_with_the_models_loss(self, division: Division, offering: Offering) -> torch.Tensor:
         """Each pass's loss is a mean over its own labels."""
         losses = []
         for each in division.passes:
@@ -58,21 +55,21 @@ class Passes:
             batch, counts_for_nothing = self.batch(units, offering), each.is_idle or not items
             with (
                 self._pass(each is division.passes[-1], counts_for_nothing),
-                _within(division, offering, batch, prepared),
+                _within(division, offering, batch),
             ):
                 loss = self.loss(self.model, batch, None) * (items * weight)
                 self.backward(loss)
             losses.append(torch.zeros_like(loss) if counts_for_nothing else loss.detach())
         return torch.stack(losses).sum()
 
-    def run_and_record(self, division: Division, offering: Offering, prepared: list[Installation]) -> "Recorded":
+    def run_and_record(self, division: Division, offering: Offering) -> "Recorded":
         """For a loss that is computed outside the model. The ranks' passes differ in size, so it must not gather."""
         found: dict[int, list[Record]] = {}
         alone = dict.fromkeys(("gather", "gather_for_metrics", "reduce"), lambda value, *more, **options: value)
         for each in division.passes:
             batch, rows = self.batch(each.units, offering), offering.loss.columns.rows
             loss_with = partial(self.loss, batch=batch, step_items=None)
-            with self._pass(each is division.passes[-1], False), _within(division, offering, batch, prepared):
+            with self._pass(each is division.passes[-1], False), _within(division, offering, batch):
                 with without_metrics(self.trainer), setting(self.trainer.accelerator, **alone):
                     factors = _factors(each, offering.loss.mean) * rows
                     loss, records = record(self.trainer, self.model, loss_with, batch.get(c.POSITION_IDS), factors)
@@ -146,12 +143,10 @@ def _reweighted(unit: Unit, weight: float) -> Unit:
     return replace(unit, examples=[example | {c.LOSS_WEIGHTS: weights}])
 
 
-def _within(
-    division: Division, offering: Offering, batch: Batch, prepared: list[Installation]
-) -> AbstractContextManager[None]:
+def _within(division: Division, offering: Offering, batch: Batch) -> AbstractContextManager[None]:
     """A pass that fits only as a tree is run as one, however little that saves."""
     must_save = offering.slots(batch) > division.max_tokens
-    return setting_all((each.options, {"least_saving": 0.0}) for each in prepared if must_save)
+    return setting_all((each.options, {"least_saving": 0.0}) for each in offering.prepared if must_save)
 
 
 @contextmanager

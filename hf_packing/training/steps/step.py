@@ -51,11 +51,13 @@ class Steps:
         self.is_collecting = self._is_idle = self._is_verified = self._has_warned = False
         self._waiting: list[object] = []
         self._collected: list[Collected] = []
+        #: The model with its wrappers, and the loss, as the trainer calls them.
+        self._calls: tuple[Any, Any] = (None, None)
 
     def why_not(self) -> str | None:
         """Why the trainer keeps its batches, whatever they hold."""
         try:
-            self._loss()
+            self._policy_and_loss()
         except Indivisible as refusal:
             return str(refusal)
         return None
@@ -97,7 +99,7 @@ class Steps:
         self.tokens.clear()
         return 1 - total[COMPUTED] / total[GIVEN] if total[GIVEN] else 0.0
 
-    def _loss(self) -> Loss:
+    def _policy_and_loss(self) -> tuple[Installation, Loss]:
         """Raises ``Indivisible``."""
         trainer, arguments, policy = self.trainer, self.trainer.args, installation_of(self.trainer.model)
         if self.failure is not None or policy is None:
@@ -109,18 +111,20 @@ class Steps:
             raise Indivisible("DataParallel or context parallelism cuts them up")
         if arguments.device.type == "xla" or ranks_of(trainer).processes != arguments.world_size:
             raise Indivisible("its device needs fixed shapes, or its ranks cannot exchange examples")
-        if any(word in str(arguments.optim.value) for word in ("lomo", "layerwise")):
+        if any(word in str(arguments.optim).lower() for word in ("lomo", "layerwise")):
             raise Indivisible("its optimizer updates the weights in each backward pass")
+        if getattr(arguments, "activation_offloading", False):
+            raise Indivisible("activation_offloading follows one forward and one backward pass for each batch")
         has_fixed_shapes = is_compiled(trainer) or getattr(trainer.data_collator, "pad_to_length", None)
         if self.max_tokens is None and (has_fixed_shapes or trainer.accelerator.mixed_precision == "fp8"):
             raise Indivisible(
                 "passes would have other shapes than it has compiled or padded for; max_tokens allows that"
             )
-        return loss
+        return policy, loss
 
     def _run(self, passes: Passes, prepared: list[Installation]) -> torch.Tensor:
         try:
-            offering = Offering(self.trainer, prepared[-1], self._loss(), self.facts)
+            offering = Offering(self.trainer, *self._policy_and_loss(), prepared, self.facts)
             division, counts = self._divide(offering, passes)
         except Indivisible as refusal:
             self.on_keeping(str(refusal))
@@ -132,7 +136,7 @@ class Steps:
             message = f"an example or a pair of {size:,} tokens is above max_tokens={self.max_tokens}, and runs alone"
             warnings.warn(message, stacklevel=2)
         given = self.tokens[GIVEN] + sum(offering.slots(each.batch) for each in passes.batches if not each.is_idle)
-        loss = self._run_division(passes, division, counts, offering, prepared)
+        loss = self._run_division(passes, division, counts, offering)
         self.tokens[GIVEN] = given
         if offering.policy.calls is None:  # an encoder-decoder does not count for itself
             self.tokens[COMPUTED] += sum(offering.slots(passes.batch(each.units, offering)) for each in division.passes)
@@ -150,12 +154,10 @@ class Steps:
             offer = refusal
         return divide(ranks, units, offer, self.max_tokens), offer.counts if isinstance(offer, Offer) else []
 
-    def _run_division(
-        self, passes: Passes, division: Division, counts: list[int], offering: Offering, prepared: list[Installation]
-    ) -> torch.Tensor:
+    def _run_division(self, passes: Passes, division: Division, counts: list[int], offering: Offering) -> torch.Tensor:
         if not offering.loss.is_outside_model:
-            return passes.run_with_the_models_loss(division, offering, prepared)
-        recorded = passes.run_and_record(division, offering, prepared)
+            return passes.run_with_the_models_loss(division, offering)
+        recorded = passes.run_and_record(division, offering)
         # Only until it has held once: later, rounding may put a ratio on the other side of a clip.
         agrees = self._is_verified or recorded.agrees(counts, division)
         self._is_verified = bool(agrees)

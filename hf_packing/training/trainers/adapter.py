@@ -29,6 +29,7 @@ from hf_packing.training.feeds.collate import USE_OURS, IdleBatch
 from hf_packing.training.isolation.model_parts import is_classifier
 from hf_packing.training.isolation.patching.install import installation_of
 from hf_packing.training.isolation.patching.losses import LOSS_ONLY
+from hf_packing.training.steps.losses import Reduction
 from hf_packing.training.steps.passes import zero_gradients
 from hf_packing.training.steps.step import Steps
 from hf_packing.training.steps.weights import weigh_step
@@ -225,7 +226,7 @@ class TrainerAdapter:
                 trainer.model_accepts_loss_kwargs = False
         if self.steps.is_collecting:
             self.steps.facts.takes_trees = check.takes_trees
-            self.steps.facts.follows_step_items = None if self.is_from_trl else check.follows_step_items()
+            self.steps.facts.reduction = Reduction(True, True) if self.is_from_trl else check.reduction()
         self.checked_modes |= {False, trainer.model.training}
         return difference
 

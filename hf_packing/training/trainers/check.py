@@ -21,10 +21,11 @@ from hf_packing.core.errors import IsolationError, PackingError, SetupError
 from hf_packing.training.batches.layout import SEGMENT_IDS, Batch, has_token_labels, segments_of
 from hf_packing.training.batches.loss import count_trained, weight_entries
 from hf_packing.training.isolation.attention.dispatch import Call
-from hf_packing.training.isolation.model_parts import unwrap
+from hf_packing.training.isolation.model_parts import config_of, unwrap
 from hf_packing.training.isolation.patching.forwards import Forward
 from hf_packing.training.isolation.patching.install import Installation
 from hf_packing.training.isolation.probing import running
+from hf_packing.training.steps.losses import Reduction
 from hf_packing.training.trainers.samples import two_examples, two_rows
 
 #: The two runs have other shapes, and so other kernels and other rounding. A leak is far above this.
@@ -112,19 +113,25 @@ class SelfCheck:
         is_rough = getattr(getattr(unwrap(self.model), "config", None), "is_encoder_decoder", False)
         return not self._on_any_rank(not np.isclose(mean, self.loss, 0.25 if is_rough else min(self.limit, 0.02), 0))
 
-    def follows_step_items(self) -> bool | None:
-        """Whether the loss is divided by the step's items, or ignores them. None if it does neither."""
-        sample = {
-            name: value[:1] if torch.is_tensor(value) and value.ndim else value for name, value in self.ours.items()
-        }
-        sample = dict(self.ours) if self.has_packs else sample
-        if self.step_items is None or not torch.is_tensor(sample.get(c.LABELS)):
+    def reduction(self) -> Reduction | None:
+        """What the model's loss makes of its labels. None unless it divides by the step's items or ignores them."""
+        rows = slice(None if self.has_packs else 1)
+        sample = {name: each[rows] if torch.is_tensor(each) and each.ndim else each for name, each in self.ours.items()}
+        if not torch.is_tensor(sample.get(c.LABELS)):
             return None
-        sample[c.LABELS], losses = sample[c.LABELS].as_subclass(torch.Tensor).clamp(min=0), []
-        for items in (self.step_items, 2 * self.step_items):
-            with setting(self, step_items=items):
-                losses.append(self._try(sample)[0])
-        return next((ratio == 2 for ratio in (1, 2) if abs(losses[0] - ratio * losses[1]) < 0.1 * losses[0]), None)
+        labels = sample[c.LABELS].as_subclass(torch.Tensor).clamp(min=0)
+
+        def loss(labels: torch.Tensor, times: int = 1) -> float:
+            # Labels on the padding rule a tree out, and a rank with padding would make other calls than one without.
+            with setting(self, step_items=None if self.step_items is None else times * self.step_items):
+                return self._try(sample | {c.LABELS: labels}, is_bypassed=not self.has_packs)[0]
+
+        whole = loss(labels)
+        halved = whole if self.step_items is None else loss(labels, times=2)
+        ratio = next((ratio for ratio in (1, 2) if abs(whole - ratio * halved) < 0.1 * whole), None)
+        may_shift = has_token_labels(sample) and not config_of(self.model).is_encoder_decoder
+        shifts = may_shift and loss(torch.cat([labels[:, :1] * 0 + c.IGNORE, labels[:, 1:]], dim=1)) == whole
+        return None if ratio is None else Reduction(shifts_labels=shifts, follows_step_items=ratio == 2)
 
     def _on_any_rank(self, mine: bool) -> bool:
         return bool(self.trainer.accelerator.gather(torch.tensor([int(mine)], device=self.trainer.args.device)).any())
