@@ -17,7 +17,7 @@ from hf_packing.planning.aspect import AspectRatio
 from hf_packing.planning.plan import Plan, plan_packs
 from hf_packing.reporting.collect import report
 from hf_packing.reporting.report import Report
-from hf_packing.samplers import BucketSampler, PackSampler
+from hf_packing.samplers.batches import BucketSampler, PackSampler
 from hf_packing.templates.base import Template
 from hf_packing.templates.chat.template import ChatTemplate
 from hf_packing.templates.documents import CompletionTemplate, TextTemplate
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from hf_packing.training.collators.packed import PackedCollator as PackedCollator
     from hf_packing.training.collators.padding import PaddingCollator as PaddingCollator
     from hf_packing.training.feeds.even_steps import even_steps as even_steps
+    from hf_packing.training.feeds.step_loader import StepLoader as StepLoader
     from hf_packing.training.prepare import prepare as prepare
     from hf_packing.training.prepare import unprepare as unprepare
     from hf_packing.training.verify import verify as verify
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
 _NEED_TORCH = {
     "PackedCollator": "collators.packed",
     "PaddingCollator": "collators.padding",
+    "StepLoader": "feeds.step_loader",
     "example_logprobs": "batches.loss",
     "prepare": "prepare",
     "unprepare": "prepare",

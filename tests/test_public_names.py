@@ -48,4 +48,5 @@ def test_nothing_is_exported_by_accident():
         "example_logprobs",
         "shuffle",
         "mix",
+        "StepLoader",
     }

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import SMOL, loses_data, on_ranks
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
 ROOT = Path(__file__).parents[1]
@@ -95,3 +96,34 @@ def test_two_ranks(tiny, tmp_path):
     """
     first, second = on_ranks(program)
     assert first == second and first[:2] == [2, 2]
+
+
+@loses_data
+def test_the_loops_end_with_the_same_weights_on_any_ranks_and_after_a_resume(tiny, tmp_path, monkeypatch):
+    runs = {name: commands(f"{name}_loop") for name in ("plain", "accelerate", "lightning")}
+    on_two = [[*whole, "--output_dir", whole[whole.index("--output_dir") + 1]] for whole, _ in runs.values()]
+    for name, (_, resumed) in runs.items():
+        on_two.append([*resumed, *["--devices", "2"] * (name == "lightning"), "--output_dir", f"{name} on two"])
+    program = f"""
+    import runpy
+    os.chdir({str(tmp_path)!r})
+    for command in {on_two}:
+        sys.argv = [*command, "--model", {tiny!r}]
+        names = runpy.run_path(command[0])
+        torch.distributed.barrier()
+    results = [len(step) for step in names["loader"]]
+    print()
+    """
+    assert max(on_ranks(program)[0]) > 1
+    for name, (_, resumed) in runs.items():
+        monkeypatch.setattr(sys, "argv", [*resumed, "--model", tiny, "--output_dir", f"{name} on one"])
+        runpy.run_path(resumed[0])
+
+    def weights(folder):
+        return torch.cat([weight.flatten() for weight in load_file(Path(folder, "model.safetensors")).values()])
+
+    moved = (weights("plain") - weights(tiny)).norm()
+    for name, whole in zip(runs, on_two, strict=False):
+        assert torch.equal(weights(f"{name} on two"), weights(whole[-1])), name
+        assert (weights(f"{name} on one") - weights("plain")).norm() < 1e-3 * moved, name
+        assert (weights(whole[-1]) - weights("plain")).norm() < 1e-3 * moved, name

@@ -80,6 +80,7 @@ def test_an_entry_has_the_real_signature_and_explains_each_argument(name):
         ("Plan", hp.plan_packs([1], 1)),
         ("AspectRatio", hp.AspectRatio()),
         ("Report", hp.Report(0)),
+        ("StepLoader", hp.StepLoader([], list, 1)),
         ("PackSampler", hp.PackSampler([1], 1)),
         ("PackSampler", hp.BucketSampler([1], batch_size=1)),
     ],

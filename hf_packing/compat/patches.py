@@ -19,6 +19,8 @@ class When(Enum):
     THEIR_IMPORT = auto()
     #: When the first model is prepared.
     PREPARE = auto()
+    #: When a ``StepLoader`` is first iterated.
+    STEP_LOADER = auto()
 
 
 class Patch(NamedTuple):
@@ -29,6 +31,9 @@ class Patch(NamedTuple):
     ours: str
 
 
+_CALL_MODEL, _LOADERS = "hf_packing.training.feeds.loss_scale:call_model", "hf_packing.samplers.in_loaders"
+_CONNECTOR = "trainer.connectors.data_connector:_DataConnector._prepare_dataloader"
+_FIT_LOOP = "loops.fit_loop:_FitLoop.on_load_checkpoint"
 _STREAM, _STREAMS = "datasets:IterableDataset", "hf_packing.compat.stream_methods"
 _TRAINERS, _ATTENTION = "hf_packing.training.trainers.automatic", "hf_packing.training.isolation.attention.dispatch"
 _PRECOMPUTE = f"{_TRAINERS}:precompute_reference"
@@ -55,6 +60,20 @@ PATCHES = (
     # and trainers do on every batch, and eager attention, which is each model's own, has no entry to wrap.
     Patch(When.PREPARE, "transformers:AttentionInterface.get_interface", f"{_ATTENTION}:attention_function"),
     Patch(When.PREPARE, "transformers:AttentionMaskInterface.__getitem__", f"{_ATTENTION}:mask_builder"),
+    # A sampler of ours deals to the ranks itself, and its state counts only the batches that the loop has taken.
+    Patch(When.THEIR_IMPORT, "accelerate.data_loader:BatchSamplerShard.__init__", f"{_LOADERS}:init_shard"),
+    Patch(When.THEIR_IMPORT, "accelerate.data_loader:DataLoaderDispatcher.__init__", f"{_LOADERS}:init_dispatcher"),
+    Patch(When.THEIR_IMPORT, "accelerate.data_loader:DataLoaderShard.__iter__", f"{_LOADERS}:iterate_shard"),
+    Patch(When.THEIR_IMPORT, f"lightning.pytorch.{_CONNECTOR}", f"{_LOADERS}:prepare_for_lightning"),
+    Patch(When.THEIR_IMPORT, f"pytorch_lightning.{_CONNECTOR}", f"{_LOADERS}:prepare_for_lightning"),
+    # Lightning gives a loader of ours its state, even if it has started that loader already.
+    Patch(When.THEIR_IMPORT, f"lightning.pytorch.{_FIT_LOOP}", "hf_packing.compat.lightning:load_fit_loop"),
+    Patch(When.THEIR_IMPORT, f"pytorch_lightning.{_FIT_LOOP}", "hf_packing.compat.lightning:load_fit_loop"),
+    # A StepLoader's batch scales its loss, in a model that we may never have seen. PEFT and a compiled model go past
+    # the ``__call__`` of the model inside.
+    Patch(When.STEP_LOADER, "transformers.modeling_utils:PreTrainedModel.__call__", _CALL_MODEL),
+    Patch(When.STEP_LOADER, "peft.peft_model:PeftModel.__call__", _CALL_MODEL),
+    Patch(When.STEP_LOADER, "torch._dynamo.eval_frame:OptimizedModule.__call__", _CALL_MODEL),
 )
 #: At import, each of these classes gets each of these methods. A subclass would not do: ``map`` returns the base class.
 DATASET_CLASSES = ("Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict")

@@ -3,10 +3,12 @@
 from collections.abc import Collection
 from dataclasses import fields, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from datasets import Dataset, Features
+from datasets.formatting import get_formatter
 
 from hf_packing.compat.datasets import row_selection
 from hf_packing.core import columns as c
@@ -85,6 +87,13 @@ class Repacker:
 
     def build(self, groups: Groups) -> pa.Table:
         return self.packer.build(self._source, groups)
+
+    def rows(self, groups: Groups) -> list[dict[str, Any]]:
+        """In the dataset's own format."""
+        table, style = self.build(groups), self.dataset.format
+        table = table.select([name for name in style["columns"] if name in table.column_names])
+        formatter = get_formatter(style["type"], features=self.dataset.features, **style["format_kwargs"])
+        return [formatter.format_row(table.slice(row, 1)) for row in range(len(table))]
 
     @cached_property
     def _source(self) -> Source:

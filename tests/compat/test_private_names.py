@@ -19,6 +19,7 @@ OF_NAMED_TUPLES = {"_replace", "_asdict", "_fields"}
 OF_OUR_OBJECTS = {
     "cli/choice.py": {"_select"},
     "io/hub/check.py": {"_stamp"},
+    "samplers/in_loaders.py": {"_batches", "_deal_to", "_earlier", "_fixed_length", "_start", "_state", "_taken"},
     "templates/preference.py": {"_example", "_variables", "_recipe", "_render", "_today", "_on_day"},
     "templates/tokenizing/fast_engine.py": {"_agrees"},
     "training/verify.py": {"_images"},
@@ -61,7 +62,7 @@ def test_every_patch_is_made_and_can_be_undone():
     def methods():
         return [pkgutil.resolve_name(patch.theirs) for patch in patches.PATCHES]
 
-    hf_packing.prepare(tiny("llama")), trl.SFTTrainer
+    hf_packing.prepare(tiny("llama")), trl.SFTTrainer, patches.apply(patches.When.STEP_LOADER)
     patched = methods()
     patches.undo()
     try:

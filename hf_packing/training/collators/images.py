@@ -87,6 +87,11 @@ class ImageInputs:
         ids = getattr(self.processor, "image_token_ids", None) or [self.processor.image_token_id]
         return np.array([each for each in ids if each is not None], np.int64)
 
+    @property
+    def blank_tokens(self) -> int:
+        """Those that a batch without images gains on several ranks."""
+        return len(self._blank[c.INPUT_IDS][0])
+
     def _run(self, images: Sequence[Any], **options: Any) -> Batch:
         """As one text, since a processor pads the tiles of several texts to one number."""
         text = " ".join([self.processor.image_token] * len(images))

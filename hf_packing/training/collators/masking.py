@@ -16,6 +16,8 @@ from hf_packing.training.batches.loss import Arrays
 #: Of the tokens to predict, these shares become the mask token and a random token. The rest stay.
 _MASKED, _REPLACED = 0.8, 0.1
 _NEARLY_ALL = 0.9
+#: In a row of one example: the numbers that decide its masks.
+MASK_SEED = "mask_seed"
 
 
 class Masker:
@@ -40,7 +42,7 @@ class Masker:
         self.mask_id, self.special_ids = tokenizer.mask_token_id, list(tokenizer.all_special_ids)
         self.vocabulary = min(self.vocabulary, len(tokenizer))
 
-    def __call__(self, examples: Sequence[Arrays]) -> None:
+    def __call__(self, examples: Sequence[Arrays], seeds: Sequence[Sequence[int]] = ()) -> None:
         """Changes the examples in place. Those that are masked already stay as they are."""
         copies = [example for example in examples if self._copies(example)]
         if copies and self.mask_id is None and self.source and not self.was_asked_for:
@@ -55,14 +57,17 @@ class Masker:
                 )
             return
         special = [token for token in self.special_ids if isinstance(token, int)]
+        seed_of = dict(zip(map(id, examples), seeds, strict=False))
         for example in copies:
             ids = example[c.INPUT_IDS].astype(np.int64)
-            # torch's generator, because loader workers seed it and Trainer's checkpoints hold it.
-            chosen, treatment = torch.rand(2, len(ids)).numpy()
+            # By default torch's own generator, because loader workers seed it and Trainer's checkpoints hold it.
+            generator = _generator(seed_of[id(example)]) if seeds else None
+            chosen, treatment = torch.rand(2, len(ids), generator=generator).numpy()
             predicted = (chosen < self.probability) & ~np.isin(ids, special)
             predicted[1:] &= example.get(c.LABELS, ids)[1:] == ids[1:]  # `pack` has masked the first label
             example[c.LABELS] = np.where(predicted, ids, c.IGNORE)
-            hidden = np.where(treatment < _MASKED, self.mask_id, torch.randint(self.vocabulary, ids.shape).numpy())
+            others = torch.randint(self.vocabulary, ids.shape, generator=generator).numpy()
+            hidden = np.where(treatment < _MASKED, self.mask_id, others)
             example[c.INPUT_IDS] = np.where(predicted & (treatment < _MASKED + _REPLACED), hidden, ids)
 
     def _copies(self, example: Arrays) -> bool:
@@ -72,6 +77,10 @@ class Masker:
         ids, labels = example[c.INPUT_IDS][1:], example[c.LABELS][1:].astype(np.int64)
         is_trained = labels != c.IGNORE
         return bool(2 * is_trained.sum() > len(ids) and (labels == ids)[is_trained].all() and self.mask_id not in ids)
+
+
+def _generator(seed: Sequence[int]) -> torch.Generator:
+    return torch.Generator().manual_seed(int(np.random.SeedSequence(seed).generate_state(1)[0]))
 
 
 def _copied_share(copies: Sequence[Arrays], examples: Sequence[Arrays]) -> float:

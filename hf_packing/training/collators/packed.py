@@ -1,6 +1,7 @@
 """``PackedCollator``: packs to a batch in which no example sees another."""
 
 import inspect
+import weakref
 from collections.abc import Sequence
 
 import numpy as np
@@ -27,7 +28,7 @@ from hf_packing.training.batches.layout import SEGMENT_IDS, TARGET_SEGMENT_IDS, 
 from hf_packing.training.batches.loss import LOSS_ITEMS, settle_weights, weigh_examples_equally, weight_entries
 from hf_packing.training.batches.marks import NoLabels, marked
 from hf_packing.training.collators.images import ImageInputs, RotaryPositions, check_with_images, take_images
-from hf_packing.training.collators.masking import Masker
+from hf_packing.training.collators.masking import MASK_SEED, Masker
 from hf_packing.training.collators.rows import (
     COLUMNS_READ,
     Pack,
@@ -90,9 +91,10 @@ class PackedCollator:
         self.columns = {*COLUMNS_READ, *self.keep_columns, *self.example_columns}
         self._config, inner = parts.config_of(model), parts.unwrap(model)
         self._has_model, self._is_classifier = isinstance(inner, PreTrainedModel), parts.is_classifier(model)
-        self._has_pairs = self._config.is_encoder_decoder and not self._is_classifier
-        if self._has_pairs and not self._has_model:
+        self.has_pairs = self._config.is_encoder_decoder and not self._is_classifier
+        if self.has_pairs and not self._has_model:
             raise SetupError("packed pairs need the encoder-decoder model itself, not its config")
+        self._model = weakref.ref(inner) if self._has_model else None
         self._learn_from(model, inner if self._has_model else without_weights(self._config))
         if self.is_flat and isinstance(model, torch.nn.DataParallel):
             raise IsolationError(CUTS_FLASH_BOUNDARIES)
@@ -130,7 +132,28 @@ class PackedCollator:
         self._is_causal, self._shifts_labels = behaviour.causal, parts.shifts_labels(given, behaviour.causal)
         self._first_position = parts.first_position(config, behaviour.counts_from_padding)
         self._takes_token_types = c.TOKEN_TYPE_IDS in inspect.signature(type(backbone).forward).parameters
-        self._decoder_start = decoder_start(model) if self._has_pairs else None
+        self._decoder_start = decoder_start(model) if self.has_pairs else None
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_model": None}
+
+    @property
+    def model(self) -> PreTrainedModel | None:
+        """None for a config, and in a copy such as a loader's worker has."""
+        return self._model() if self._model else None
+
+    @property
+    def makes_one_row(self) -> bool:
+        """Of unpacked rows."""
+        return not self._is_classifier
+
+    @property
+    def takes_images(self) -> bool:
+        return self._images is not None
+
+    @property
+    def blank_image_tokens(self) -> int:
+        return self._images.blank_tokens if self._images else 0
 
     @property
     def _pad_id(self) -> int:
@@ -148,7 +171,7 @@ class PackedCollator:
 
     def _packs_in(self, rows: Sequence[Row]) -> list[Pack]:
         extra = [c.TOKEN_TYPE_IDS, *self.keep_columns] if self._takes_token_types else self.keep_columns
-        packs = packs_in(rows, extra, TARGET if self._has_pairs else INPUT)
+        packs = packs_in(rows, extra, TARGET if self.has_pairs else INPUT)
         refuse_lost_boundaries(rows)
         missing = [name for name in self.keep_columns if name not in packs[0][0]]
         if missing:
@@ -179,12 +202,12 @@ class PackedCollator:
         for example in examples if self._shifts_labels else ():
             example[c.LABELS] = np.append(c.IGNORE, example.get(c.LABELS, example[c.INPUT_IDS])[1:].astype(np.int64))
         if self._masker is not None:
-            self._masker(examples)
+            self._masker(examples, [row[MASK_SEED] for row in rows if MASK_SEED in row])
         settle_weights(examples, always=c.LOSS_WEIGHTS in self.keep_columns)
         if self.weighting == "example":
             weigh_examples_equally(examples)
         packs = [examples] if self.is_flat and self.pad_to_length is None else packs
-        batch = self._pairs(packs) if self._has_pairs else self._sequences(packs, files)
+        batch = self._pairs(packs) if self.has_pairs else self._sequences(packs, files)
         if c.LOSS_WEIGHTS in batch:
             batch |= weight_entries(batch[c.LOSS_WEIGHTS])
         if self.weighting == "example":

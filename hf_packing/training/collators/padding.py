@@ -63,6 +63,10 @@ class PaddingCollator:
         self.pad_to_multiple_of = check_optional_int("pad_to_multiple_of", pad_to_multiple_of, MAX_PACK_TOKENS)
         self.paired = paired
 
+    @property
+    def blank_image_tokens(self) -> int:
+        return self._images.blank_tokens if self._images else 0
+
     def __call__(self, rows: Sequence[Row] | Row) -> dict[str, torch.Tensor]:
         given = [rows] if isinstance(rows, Mapping) else rows
         examples = [example for row in as_declared(given) for example in _examples_in(row)]
@@ -73,7 +77,7 @@ class PaddingCollator:
         per_example = label is not None and _is_per_example(examples[0][label], label)
         has_target = False
         if label is not None and not per_example:
-            has_target = any(map(_is_pair, examples)) if self.paired is None else self.paired
+            has_target = any(map(is_pair, examples)) if self.paired is None else self.paired
         arrays = [self._tokens(example, aligned_labels=not has_target and not per_example) for example in examples]
         is_weighted = settle_weights(arrays)
         if is_weighted and (has_target or per_example):
@@ -140,7 +144,7 @@ def _is_per_example(labels: ArrayLike, name: str) -> bool:
     return name != c.LABELS or not values.ndim or (values.dtype.kind == "f" and bool(values.size))
 
 
-def _is_pair(example: Row) -> bool:
+def is_pair(example: Row) -> bool:
     if example.get(c.ENCODED_WITH):
         return TARGET in declared_in(example).sequences
     ids, labels = np.asarray(example[c.INPUT_IDS]), np.asarray(example[c.LABELS]).astype(np.int64)

@@ -18,18 +18,22 @@ from hf_packing.planning.boundaries import fit_shapes, padded_shapes
 from hf_packing.planning.budget import TOKENS
 from hf_packing.planning.plan import PLANNER_VERSION, PlanOptions, make_plan, spread
 from hf_packing.planning.ranks import level_steps
-from hf_packing.stored.checkpoint import read_sampler_state, sampler_state
+from hf_packing.stored.checkpoint import Parts, read_sampler_state, sampler_state
 from hf_packing.stored.migrations import Stored, defaults_of
 
 # How often a jittered plan is drawn in search of one with no more batches than the steady one.
 _DRAWS = 4
 
 
-class _EpochSampler:
+class EpochSampler:
     """Every rank computes the same plan from the seed and the epoch, and takes its own share."""
 
     #: What a later release had added to the state that was loaded.
     _unknown_fields: Stored | None = None
+    #: How many batches of the epoch's last part the loop has taken, if a loader that reads ahead has said so.
+    _taken: int | None = None
+    #: For a loop that needs one length, also in an epoch that began on other ranks.
+    _fixed_length: int | None = None
 
     def __init__(self, sizes: Ints, options: Stored, num_replicas: int, rank: int, seed: int) -> None:
         self.num_replicas = check_int("num_replicas", num_replicas)
@@ -68,15 +72,34 @@ class _EpochSampler:
     def set_epoch(self, epoch: int) -> None:
         if check_int("epoch", epoch, minimum=0) != self.epoch:
             self.epoch, self._start, self._yielded, self._earlier = int(epoch), 0, 0, []
+            self._taken = None
+
+    @property
+    def sampler(self) -> "EpochSampler":
+        """Itself. Lightning and accelerate call ``set_epoch`` on this."""
+        return self
+
+    def _deal_to(self, ranks: int, rank: int) -> None:
+        """Take on the ranks of a loader, and keep the place of a loaded state."""
+        if self.num_replicas == 1 and ranks > 1:
+            parts = [part for part in (*self._earlier, (1, self._start)) if part[1] and self._is_resuming]
+            self.num_replicas, self.rank, self._planned = ranks, rank, None
+            self.load_state_dict(self._state(self.epoch, parts or [(ranks, 0)]))
+            self._is_resuming = bool(parts)
+        elif (self.num_replicas, self.rank) != (ranks, rank):
+            raise SetupError(
+                f"the sampler is rank {self.rank} of {self.num_replicas}, but its loader is rank {rank} of {ranks}: "
+                "leave out num_replicas and rank, and it takes those of the loader"
+            )
 
     def __len__(self) -> int:
-        return sum(steps for _, steps in self._earlier) + len(self._batches())
+        return self._fixed_length or sum(steps for _, steps in self._earlier) + len(self._batches())
 
     def __iter__(self) -> Iterator[list[int]]:
         """A loaded state holds until its epoch has been gone through, so that a look at one batch does not undo it."""
         if not self._is_resuming:
             self._earlier, self._start = [], 0
-        self._yielded, batches = self._start, self._batches()
+        self._yielded, self._taken, batches = self._start, None, self._batches()
         self._is_resuming &= self._yielded < len(batches)
         for batch in batches[self._yielded :]:
             self._yielded += 1
@@ -85,8 +108,11 @@ class _EpochSampler:
 
     def state_dict(self) -> Stored:
         """The same on every rank. It counts batches handed out, which a plain DataLoader's workers ask for early."""
-        parts = [*self._earlier, (self.num_replicas, self._yielded)]
-        return sampler_state(self._options, PLANNER_VERSION, self.epoch, parts, self._unknown_fields or {})
+        taken = self._yielded if self._taken is None else self._taken
+        return self._state(self.epoch, [*self._earlier, (self.num_replicas, taken)])
+
+    def _state(self, epoch: int, parts: Parts) -> Stored:
+        return sampler_state(self._options, PLANNER_VERSION, epoch, parts, self._unknown_fields or {})
 
     def load_state_dict(self, state: Stored) -> None:
         """The state may come from another number of ranks. The rest of its epoch is then dealt out anew.
@@ -96,7 +122,7 @@ class _EpochSampler:
         defaults = defaults_of(type(self)) | {"by": repr(None)}
         self.epoch, parts, self._unknown_fields = read_sampler_state(state, self._options, defaults, PLANNER_VERSION)
         self._start = self._yielded = parts.pop()[1] if parts[-1][0] == self.num_replicas else 0
-        self._earlier, self._is_resuming = parts, True
+        self._earlier, self._is_resuming, self._taken = parts, True, None
         self._batches()
 
 
@@ -126,7 +152,7 @@ def _refuse_over(sizes: Ints, name: str, limit: int) -> None:
         raise DataError(f"example {row} has {sizes[row]} tokens, more than {name}={limit}")
 
 
-class PackSampler(_EpochSampler):
+class PackSampler(EpochSampler):
     """A batch sampler whose batches are packs, for ``PackedCollator``. Nothing is written.
 
     Every epoch and every rank has the same ``len``; each example is used once, and the packs of one step
@@ -151,7 +177,7 @@ class PackSampler(_EpochSampler):
         return [pack for step in steps for pack in step]
 
 
-class BucketSampler(_EpochSampler):
+class BucketSampler(EpochSampler):
     """A batch sampler over rows of like size, for ``PaddingCollator``. The options are those of ``bucket``.
 
     ``lengths`` holds one length per row, a ``(source, target)`` pair, or, with ``by=AspectRatio(...)``,

@@ -1,0 +1,1 @@
+"""``PackSampler`` and ``BucketSampler``, and what keeps them right in the loaders of other libraries."""

@@ -1,0 +1,123 @@
+"""From the rows that each rank has read for a step, to the batches that each rank computes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from hf_packing.compat.collators import harms_labels, makes_labels
+from hf_packing.core import columns as c
+from hf_packing.core.errors import IsolationError, SetupError
+from hf_packing.training.batches.layout import SEGMENT_IDS, Batch, Layout, Row, segments_of
+from hf_packing.training.batches.marks import marked
+from hf_packing.training.collators.examples import Bundle, bundles_in
+from hf_packing.training.collators.masking import MASK_SEED
+from hf_packing.training.collators.packed import PackedCollator
+from hf_packing.training.collators.padding import PaddingCollator
+from hf_packing.training.feeds.collate import USE_OURS, Collate
+from hf_packing.training.feeds.loss_scale import LOSS_SCALE, MUST_SHARE, loss_scales
+from hf_packing.training.feeds.pass_planner import PassPlanner, stored_tokens
+from hf_packing.training.feeds.ranks import Ranks
+from hf_packing.training.isolation.patching.triage import has_own_mask
+
+Collator = Callable[[list[Batch]], Batch]
+_USE_OURS = "use hp.PackedCollator(model) or hp.PaddingCollator"
+#: The collators of transformers and TRL would make a tensor of each of these, or fail.
+_NOT_FOR_THEIRS = {*c.NOTES, *c.KEPT_BY_NAME, c.POSITION_IDS, c.TARGET_SEQ_LENGTHS, c.LOSS_WEIGHTS}
+
+
+class Pass(dict[str, Any]):
+    """The arguments of one call of a model."""
+
+    #: What a loss of your own is to be multiplied by, if it is a mean over the examples or over the pairs.
+    example_scale: float = 1.0
+
+    def to(self, device: "torch.device | str | int", non_blocking: bool = False) -> "Pass":
+        tensors = {name: value for name, value in self.items() if torch.is_tensor(value)}
+        moved = Pass(self | {name: value.to(device, non_blocking=non_blocking) for name, value in tensors.items()})
+        moved.example_scale = self.example_scale
+        return moved
+
+
+class Divider:
+    """For one collator. Only the tokens go to all ranks; an example goes to the one that computes it."""
+
+    def __init__(self, collator: Collator, max_tokens: int | None) -> None:
+        self.planner = PassPlanner(collator, max_tokens)
+        self.is_ours = isinstance(collator, PackedCollator | PaddingCollator)
+        is_theirs = str(getattr(collator, "__module__", "")).startswith(("transformers.", "trl."))
+        self._collate = Collate(_OnNumbers(collator) if is_theirs else collator, not self.is_ours, None, (), True, None)
+
+    def __call__(self, rows: Sequence[Row], ranks: Ranks, seed: tuple[int, ...]) -> list[Pass]:
+        """Equally many on each rank, and none if no rank has an example. Every rank must call it."""
+        by_row = [bundles_in(row, self.planner.packed.keep_columns if self.planner.packed else ()) for row in rows]
+        offers = ranks.gather(self.planner.offer(by_row))
+        items = [item for offer in offers for item in offer.items]
+        if not items:
+            return []
+        plan, budget = self.planner.plan(offers)
+        tokens, examples = np.array([(stored_tokens(item), len(item.sequences)) for item in items]).T
+        # An idle pass runs the step's smallest item, for nothing.
+        chosen = [[numbers.tolist() or [int(tokens.argmin())] for numbers in own] for own in plan.passes]
+        first = sum(len(offer.items) for offer in offers[: ranks.rank])
+        read = dict(enumerate((bundle for bundles in by_row for bundle in bundles), first))
+        parcels = [{number: read[number] for numbers in own for number in numbers if number in read} for own in chosen]
+        bundles = {number: bundle for parcel in ranks.exchange(parcels) for number, bundle in parcel.items()}
+
+        batches = [
+            self._batch({number: bundles[number] for number in numbers}, seed, is_idle=not len(planned))
+            for numbers, planned in zip(chosen[ranks.rank], plan.passes[ranks.rank], strict=True)
+        ]
+        passes = []
+        for batch, scale, numbers in zip(batches, loss_scales(batches, ranks), plan.passes[ranks.rank], strict=True):
+            must_share = SEGMENT_IDS in batch and len(numbers) > 1 and tokens[numbers].sum() > budget
+            passes.append(Pass({**batch, LOSS_SCALE: scale, **({MUST_SHARE: True} if must_share else {})}))
+            passes[-1].example_scale = float(examples[numbers].sum() * ranks.count / examples.sum())
+        return passes
+
+    def _batch(self, bundles: Mapping[int, Bundle], seed: tuple[int, ...], is_idle: bool) -> Batch:
+        rows = [
+            {**example, MASK_SEED: (*seed, number, place)} if self.planner.packed else example
+            for number, bundle in bundles.items()
+            for place, example in enumerate(bundle)
+        ]
+        try:
+            loaded = self._collate(rows, (*seed, min(bundles)))
+        except SetupError as error:  # whose words are for a trainer
+            raise SetupError(str(error).replace("the trainer's", "the").replace(USE_OURS, _USE_OURS)) from error
+        if not self.is_ours:
+            loaded = loaded._replace(batch=_kept_apart(loaded.batch, len(rows)))
+        return (loaded.idle() if is_idle else loaded).batch
+
+
+def _kept_apart(batch: Batch, examples: int) -> Batch:
+    """Where another collator has joined the examples, only a prepared model is sure to heed their positions."""
+    if not isinstance(batch, Mapping):
+        raise SetupError(f"the collator must give a dict for model(**batch), not a {type(batch).__name__}")
+    ids: Any = batch.get(c.INPUT_IDS)
+    if not torch.is_tensor(ids) or len(ids) >= examples or SEGMENT_IDS in batch or has_own_mask(batch):
+        return batch
+    if len(Layout.of(segments_of(batch)).lengths) < examples:
+        raise IsolationError(f"the collator drops examples, or lets them see each other: {_USE_OURS}")
+    return {**batch, c.INPUT_IDS: marked(ids, needs_preparing=True, has_packs=True)}
+
+
+@dataclass
+class _OnNumbers:
+    """A collator of transformers or TRL, which is given only the columns that can be a model's inputs."""
+
+    collator: Collator
+
+    def __call__(self, rows: list[Batch]) -> Batch:
+        if makes_labels(self.collator) and harms_labels(self.collator, has_labels=c.LABELS in rows[0]):
+            raise SetupError(f"the collator would put the ids in the place of the rows' labels: {_USE_OURS}")
+        names = [name for name in rows[0] if name not in _NOT_FOR_THEIRS and _holds_numbers(rows[0][name])]
+        return self.collator([{name: row[name] for name in names} for row in rows])
+
+
+def _holds_numbers(value: Any) -> bool:
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return np.asarray(value).dtype.kind in "biuf"
