@@ -71,4 +71,4 @@ def _examples_in_pack(row: Row, per_token: set[str]) -> list[Batch]:
 
 def _length(value: Any) -> int | None:
     """None for anything but a list or an array."""
-    return len(value) if isinstance(value, list | tuple) or getattr(value, "ndim", 0) else None
+    return len(value) if isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0 else None
