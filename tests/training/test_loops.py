@@ -19,6 +19,7 @@ from torch import distributed
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
+from transformers.distributed import DistributedConfig
 
 import hf_packing as hp
 
@@ -94,6 +95,27 @@ def image_error(folder):
     (step,) = hp.StepLoader(rows, collator, 5, max_tokens=max(map(len, rows["input_ids"])))
     for batch in step:
         model(**batch).loss.backward()
+    return (gradients(model) - expected).abs().max().item()
+
+
+def tensor_parallel_error(folder):
+    """The processes that share a model get the same batches."""
+    model, rows = tiny("llama"), examples(6)
+    loss = one_by_one(model, rows, shifted=True)[1]
+    model.save_pretrained(f"{folder}/model")
+    distributed.barrier()
+    model = type(model).from_pretrained(f"{folder}/model", distributed_config=DistributedConfig(tp_size=2))
+    (step,) = hp.StepLoader(rows, hp.PackedCollator(model), 6, max_tokens=40)
+    return abs(sum(model(**batch).loss.item() for batch in step) - loss)
+
+
+def idle_classifier_error(folder):
+    model, row = tiny("bert", head="SequenceClassification"), {"input_ids": [5, 6, 7], "label": 1}
+    collator = hp.PackedCollator(model)
+    model(**collator([row])).loss.backward()
+    expected, model = gradients(model), torch.nn.parallel.DistributedDataParallel(model)
+    ((batch,),) = hp.StepLoader([row], collator, 4)
+    model(**batch).loss.backward()
     return (gradients(model) - expected).abs().max().item()
 
 
@@ -182,12 +204,13 @@ def in_lightning(folder, name, resume=None):
 
 NAMES = [*SOURCES, "packs", "packs ranks", "buckets workers", "buckets ranks"]
 RUNS = [("in_accelerate", name) for name in (*NAMES, "packs stateful")] + [("in_lightning", name) for name in NAMES]
+ERRORS = [image_error, tensor_parallel_error, idle_classifier_error]
 POINTS = {"in_accelerate": ["step", "epoch"], "in_lightning": ["step", "last", "epoch"]}
 
 
 def run_all(folder, is_first):
     """The first set of processes runs each case unbroken. Every set resumes each of those."""
-    found = {check.__name__: check(folder) for check in (gradient_errors, image_error, refusals) if is_first}
+    found = {check.__name__: check(folder) for check in (gradient_errors, refusals, *ERRORS) if is_first}
     for loop, name in RUNS:
         for resume in [None] * is_first + POINTS[loop]:
             found[f"{loop} {name} {resume}"] = globals()[loop](folder, name, resume)
@@ -220,7 +243,11 @@ def test_ranks_have_the_gradient_of_the_steps_mean_and_sync_once(results):
     for case, (gradient_error, loss_error, passes, syncs) in first.items():
         assert gradient_error < 2e-5 and loss_error < 1e-4 and syncs == 1 and passes == second[case][2], case
     assert first["llama 9 packed"][2] > 1
-    assert all(each["image_error"] < 2e-5 for each in results(2))
+
+
+@pytest.mark.parametrize("error", ERRORS)
+def test_ranks_match_one_process(results, error):
+    assert all(each[error.__name__] < 2e-5 for each in results(2))
 
 
 def test_what_ranks_refuse(results):

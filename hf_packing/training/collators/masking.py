@@ -1,7 +1,9 @@
 """Hiding tokens from a masked language model, as BERT's training did."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
 
 import numpy as np
 import torch
@@ -16,8 +18,48 @@ from hf_packing.training.batches.loss import Arrays
 #: Of the tokens to predict, these shares become the mask token and a random token. The rest stay.
 _MASKED, _REPLACED = 0.8, 0.1
 _NEARLY_ALL = 0.9
-#: In a row of one example: the numbers that decide its masks.
-MASK_SEED = "mask_seed"
+
+
+class _Draws:
+    """The state of the generator before each example of some batches, found by collating them when first needed."""
+
+    def __init__(self, collate: Callable[[], object]) -> None:
+        self._collate: Callable[[], object] | None = collate
+        self._states: dict[bytes, list[torch.Tensor]] = {}
+        self._is_noting = False
+
+    def before(self, ids: bytes) -> None:
+        if self._collate is not None:
+            collate, self._collate, self._is_noting = self._collate, None, True
+            collate()
+            self._is_noting = False
+        if self._is_noting:
+            self._states.setdefault(ids, []).append(torch.get_rng_state())
+        elif self._states.get(ids):
+            torch.set_rng_state(self._states[ids].pop(0))
+
+
+#: Is given each example's ids, and sets the generator for its mask.
+_before_drawing: ContextVar[Callable[[bytes], object] | None] = ContextVar("before_drawing", default=None)
+
+
+def same_masks(collate: Callable[[], object]) -> AbstractContextManager[None]:
+    """Each example gets the mask that it has in the batches which ``collate`` makes."""
+    return _drawing_after(_Draws(collate).before)
+
+
+def seeded_masks(seed: Sequence[int]) -> AbstractContextManager[None]:
+    """Each example's mask follows from its ids and the seed, whichever batch it is in."""
+    return _drawing_after(lambda ids: torch.default_generator.manual_seed(zlib.crc32(repr(seed).encode() + ids)))
+
+
+@contextmanager
+def _drawing_after(before: Callable[[bytes], object]) -> Iterator[None]:
+    token = _before_drawing.set(before)
+    try:
+        yield
+    finally:
+        _before_drawing.reset(token)
 
 
 class Masker:
@@ -42,7 +84,7 @@ class Masker:
         self.mask_id, self.special_ids = tokenizer.mask_token_id, list(tokenizer.all_special_ids)
         self.vocabulary = min(self.vocabulary, len(tokenizer))
 
-    def __call__(self, examples: Sequence[Arrays], seeds: Sequence[Sequence[int]] = ()) -> None:
+    def __call__(self, examples: Sequence[Arrays]) -> None:
         """Changes the examples in place. Those that are masked already stay as they are."""
         copies = [example for example in examples if self._copies(example)]
         if copies and self.mask_id is None and self.source and not self.was_asked_for:
@@ -57,17 +99,16 @@ class Masker:
                 )
             return
         special = [token for token in self.special_ids if isinstance(token, int)]
-        seed_of = dict(zip(map(id, examples), seeds, strict=False))
         for example in copies:
             ids = example[c.INPUT_IDS].astype(np.int64)
-            # By default torch's own generator, because loader workers seed it and Trainer's checkpoints hold it.
-            generator = _generator(seed_of[id(example)]) if seeds else None
-            chosen, treatment = torch.rand(2, len(ids), generator=generator).numpy()
+            if (before := _before_drawing.get()) is not None:
+                before(ids.tobytes())
+            # torch's generator, because loader workers seed it and Trainer's checkpoints hold it.
+            chosen, treatment = torch.rand(2, len(ids)).numpy()
             predicted = (chosen < self.probability) & ~np.isin(ids, special)
             predicted[1:] &= example.get(c.LABELS, ids)[1:] == ids[1:]  # `pack` has masked the first label
             example[c.LABELS] = np.where(predicted, ids, c.IGNORE)
-            others = torch.randint(self.vocabulary, ids.shape, generator=generator).numpy()
-            hidden = np.where(treatment < _MASKED, self.mask_id, others)
+            hidden = np.where(treatment < _MASKED, self.mask_id, torch.randint(self.vocabulary, ids.shape).numpy())
             example[c.INPUT_IDS] = np.where(predicted & (treatment < _MASKED + _REPLACED), hidden, ids)
 
     def _copies(self, example: Arrays) -> bool:
@@ -77,10 +118,6 @@ class Masker:
         ids, labels = example[c.INPUT_IDS][1:], example[c.LABELS][1:].astype(np.int64)
         is_trained = labels != c.IGNORE
         return bool(2 * is_trained.sum() > len(ids) and (labels == ids)[is_trained].all() and self.mask_id not in ids)
-
-
-def _generator(seed: Sequence[int]) -> torch.Generator:
-    return torch.Generator().manual_seed(int(np.random.SeedSequence(seed).generate_state(1)[0]))
 
 
 def _copied_share(copies: Sequence[Arrays], examples: Sequence[Arrays]) -> float:

@@ -28,7 +28,7 @@ from hf_packing.training.batches.layout import SEGMENT_IDS, TARGET_SEGMENT_IDS, 
 from hf_packing.training.batches.loss import LOSS_ITEMS, settle_weights, weigh_examples_equally, weight_entries
 from hf_packing.training.batches.marks import NoLabels, marked
 from hf_packing.training.collators.images import ImageInputs, RotaryPositions, check_with_images, take_images
-from hf_packing.training.collators.masking import MASK_SEED, Masker
+from hf_packing.training.collators.masking import Masker
 from hf_packing.training.collators.rows import (
     COLUMNS_READ,
     Pack,
@@ -202,7 +202,7 @@ class PackedCollator:
         for example in examples if self._shifts_labels else ():
             example[c.LABELS] = np.append(c.IGNORE, example.get(c.LABELS, example[c.INPUT_IDS])[1:].astype(np.int64))
         if self._masker is not None:
-            self._masker(examples, [row[MASK_SEED] for row in rows if MASK_SEED in row])
+            self._masker(examples)
         settle_weights(examples, always=c.LOSS_WEIGHTS in self.keep_columns)
         if self.weighting == "example":
             weigh_examples_equally(examples)

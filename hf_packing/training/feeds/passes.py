@@ -13,7 +13,7 @@ from hf_packing.core.errors import IsolationError, SetupError
 from hf_packing.training.batches.layout import SEGMENT_IDS, Batch, Layout, Row, segments_of
 from hf_packing.training.batches.marks import marked
 from hf_packing.training.collators.examples import Bundle, bundles_in
-from hf_packing.training.collators.masking import MASK_SEED
+from hf_packing.training.collators.masking import seeded_masks
 from hf_packing.training.collators.packed import PackedCollator
 from hf_packing.training.collators.padding import PaddingCollator
 from hf_packing.training.feeds.collate import USE_OURS, Collate
@@ -78,13 +78,10 @@ class Divider:
         return passes
 
     def _batch(self, bundles: Mapping[int, Bundle], seed: tuple[int, ...], is_idle: bool) -> Batch:
-        rows = [
-            {**example, MASK_SEED: (*seed, number, place)} if self.planner.packed else example
-            for number, bundle in bundles.items()
-            for place, example in enumerate(bundle)
-        ]
+        rows = [example for bundle in bundles.values() for example in bundle]
         try:
-            loaded = self._collate(rows, (*seed, min(bundles)))
+            with seeded_masks(seed):
+                loaded = self._collate(rows, (*seed, min(bundles)))
         except SetupError as error:  # whose words are for a trainer
             raise SetupError(str(error).replace("the trainer's", "the").replace(USE_OURS, _USE_OURS)) from error
         if not self.is_ours:

@@ -48,7 +48,7 @@ class IndexedRows:
         self._usable = np.flatnonzero(_has_tokens(dataset))
         failed = np.setdiff1d(np.arange(len(dataset)), self._usable)
         ledger = Ledger(rows=len(dataset))
-        for number, row in zip(failed, _read(dataset, failed), strict=True):
+        for number, row in zip(failed, read_rows(dataset, failed), strict=True):
             ledger.drop(drop_reason(row), np.array([number]))
         if ledger.dropped and not len(self._usable):
             raise ledger.nothing_left()
@@ -68,7 +68,7 @@ class IndexedRows:
         for step in range(start.step, len(self)):
             of_all_ranks = order[step * self.batch_size : (step + 1) * self.batch_size]
             own = np.array_split(of_all_ranks, ranks.count)[ranks.rank]
-            rows = repacker.rows(packs[own]) if repacker and packs and len(own) else _read(self._formatted, own)
+            rows = repacker.rows(packs[own]) if repacker and packs and len(own) else read_rows(self._formatted, own)
             yield StepRows(rows, Place(start.epoch, step + 1))
 
     @cached_property
@@ -114,7 +114,7 @@ def drop_reason(row: Row) -> str:
     return str(row.get(c.DROP_REASON) or c.EMPTY)
 
 
-def _read(dataset: Any, numbers: Ints) -> list[Row]:
+def read_rows(dataset: Any, numbers: Ints) -> list[Row]:
     if hasattr(dataset, "__getitems__") and len(numbers):
         return list(dataset.__getitems__(numbers.tolist()))
     return [dataset[number] for number in numbers.tolist()]
