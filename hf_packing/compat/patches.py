@@ -73,6 +73,7 @@ PATCHES = (
     # the ``__call__`` of the model inside.
     Patch(When.STEP_LOADER, "transformers.modeling_utils:PreTrainedModel.__call__", _CALL_MODEL),
     Patch(When.STEP_LOADER, "peft.peft_model:PeftModel.__call__", _CALL_MODEL),
+    Patch(When.STEP_LOADER, "peft.mixed_model:PeftMixedModel.__call__", _CALL_MODEL),
     Patch(When.STEP_LOADER, "torch._dynamo.eval_frame:OptimizedModule.__call__", _CALL_MODEL),
 )
 #: At import, each of these classes gets each of these methods. A subclass would not do: ``map`` returns the base class.

@@ -49,7 +49,7 @@ def _epoch(batches: Iterator[Any], loader: Any, sampler: EpochSampler, skipped: 
             sampler._taken = sampler._start + skipped + taken
         yield batch
     sampler.set_epoch(sampler.epoch + 1)
-    if loader.use_stateful_dataloader and not taken and len(sampler):  # it has resumed at an epoch's end
+    if loader.use_stateful_dataloader and len(sampler) and not taken + skipped:  # it has resumed at an epoch's end
         yield from loader
 
 

@@ -100,11 +100,13 @@ def test_a_collator_that_joins_examples_needs_a_prepared_model():
     assert_trains(model, hp.StepLoader(rows.pack(64), lambda rows: ours(rows), 9, max_tokens=60), loss, gradient)
 
 
-@pytest.mark.parametrize("wrapper", ["peft", "compiled", "tuple"])
+@pytest.mark.parametrize("wrapper", ["peft", "mixed peft", "compiled", "tuple"])
 def test_the_loss_is_scaled_through_any_wrapper(wrapper):
     model, rows = tiny("llama"), examples(5)
-    if wrapper == "peft":
-        model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))
+    if "peft" in wrapper:
+        model = get_peft_model(
+            model, LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False), mixed="mixed" in wrapper
+        )
     _, loss, gradient = one_by_one(model, rows, shifted=True)
     loader = hp.StepLoader(rows, hp.PaddingCollator(model.config), 5, max_tokens=30)
     if wrapper == "tuple":
