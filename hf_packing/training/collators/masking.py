@@ -1,7 +1,9 @@
 """Hiding tokens from a masked language model, as BERT's training did."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
 
 import numpy as np
 import torch
@@ -16,6 +18,48 @@ from hf_packing.training.batches.loss import Arrays
 #: Of the tokens to predict, these shares become the mask token and a random token. The rest stay.
 _MASKED, _REPLACED = 0.8, 0.1
 _NEARLY_ALL = 0.9
+
+
+class _Draws:
+    """The state of the generator before each example of some batches, found by collating them when first needed."""
+
+    def __init__(self, collate: Callable[[], object]) -> None:
+        self._collate: Callable[[], object] | None = collate
+        self._states: dict[bytes, list[torch.Tensor]] = {}
+        self._is_noting = False
+
+    def before(self, ids: bytes) -> None:
+        if self._collate is not None:
+            collate, self._collate, self._is_noting = self._collate, None, True
+            collate()
+            self._is_noting = False
+        if self._is_noting:
+            self._states.setdefault(ids, []).append(torch.get_rng_state())
+        elif self._states.get(ids):
+            torch.set_rng_state(self._states[ids].pop(0))
+
+
+#: Is given each example's ids, and sets the generator for its mask.
+_before_drawing: ContextVar[Callable[[bytes], object] | None] = ContextVar("before_drawing", default=None)
+
+
+def same_masks(collate: Callable[[], object]) -> AbstractContextManager[None]:
+    """Each example gets the mask that it has in the batches which ``collate`` makes."""
+    return _drawing_after(_Draws(collate).before)
+
+
+def seeded_masks(seed: Sequence[int]) -> AbstractContextManager[None]:
+    """Each example's mask follows from its ids and the seed, whichever batch it is in."""
+    return _drawing_after(lambda ids: torch.default_generator.manual_seed(zlib.crc32(repr(seed).encode() + ids)))
+
+
+@contextmanager
+def _drawing_after(before: Callable[[bytes], object]) -> Iterator[None]:
+    token = _before_drawing.set(before)
+    try:
+        yield
+    finally:
+        _before_drawing.reset(token)
 
 
 class Masker:
@@ -57,6 +101,8 @@ class Masker:
         special = [token for token in self.special_ids if isinstance(token, int)]
         for example in copies:
             ids = example[c.INPUT_IDS].astype(np.int64)
+            if (before := _before_drawing.get()) is not None:
+                before(ids.tobytes())
             # torch's generator, because loader workers seed it and Trainer's checkpoints hold it.
             chosen, treatment = torch.rand(2, len(ids)).numpy()
             predicted = (chosen < self.probability) & ~np.isin(ids, special)
