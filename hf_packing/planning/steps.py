@@ -76,7 +76,7 @@ def _fitting_passes(kinds: list[PassCosts], ranks: int, max_tokens: int) -> list
             return [made[key][0] for key in enumerate(asked)]
         for number, count in enumerate(asked):
             if excess := made[number, count][1]:
-                counts[number] = min(len(kinds[number]), count + max(math.ceil(excess / max_tokens), count // 16))
+                counts[number] = min(len(kinds[number]), count + max(1, int(excess / max_tokens / 4), count // 16))
 
 
 def _to_a_multiple(counts: list[int], totals: list[float], most: list[int], ranks: int) -> list[int]:

@@ -64,6 +64,11 @@ def test_the_completions_of_a_prompt_stay_together():
     assert len(passes) <= 5 and tokens <= 1.1 * computed(items, Form.PACKED, True)
 
 
+def test_a_first_try_that_cuts_prompts_adds_no_needless_pass():
+    items = [Item([np.append(np.full(40, prompt), np.full(5, 9 + tail))]) for prompt in range(4) for tail in range(6)]
+    assert len(plan_step(items, 1, 100).passes[0]) == 4
+
+
 @pytest.mark.parametrize(("ranks", "each"), [(2, 8), (8, 8), (64, 8), (64, 32)])
 def test_the_ranks_are_level(ranks, each):
     rng = np.random.default_rng(ranks)

@@ -17,6 +17,7 @@ from hf_packing.training.collators.masking import seeded_masks
 from hf_packing.training.collators.packed import PackedCollator
 from hf_packing.training.collators.padding import PaddingCollator
 from hf_packing.training.feeds.collate import USE_OURS, Collate
+from hf_packing.training.feeds.handing_out import Share, hand_out
 from hf_packing.training.feeds.loss_scale import LOSS_SCALE, MUST_SHARE, loss_scales
 from hf_packing.training.feeds.pass_planner import PassPlanner, stored_tokens
 from hf_packing.training.feeds.ranks import Ranks
@@ -59,17 +60,8 @@ class Divider:
             return []
         plan, budget = self.planner.plan(offers)
         tokens, examples = np.array([(stored_tokens(item), len(item.sequences)) for item in items]).T
-        # An idle pass runs the step's smallest item, for nothing.
-        chosen = [[numbers.tolist() or [int(tokens.argmin())] for numbers in own] for own in plan.passes]
-        first = sum(len(offer.items) for offer in offers[: ranks.rank])
-        read = dict(enumerate((bundle for bundles in by_row for bundle in bundles), first))
-        parcels = [{number: read[number] for numbers in own for number in numbers if number in read} for own in chosen]
-        bundles = {number: bundle for parcel in ranks.exchange(parcels) for number, bundle in parcel.items()}
-
-        batches = [
-            self._batch({number: bundles[number] for number in numbers}, seed, is_idle=not len(planned))
-            for numbers, planned in zip(chosen[ranks.rank], plan.passes[ranks.rank], strict=True)
-        ]
+        own = [bundle for bundles in by_row for bundle in bundles]
+        batches = [self._batch(share, seed) for share in hand_out(plan, [offer.items for offer in offers], own, ranks)]
         passes = []
         for batch, scale, numbers in zip(batches, loss_scales(batches, ranks), plan.passes[ranks.rank], strict=True):
             must_share = SEGMENT_IDS in batch and len(numbers) > 1 and tokens[numbers].sum() > budget
@@ -77,16 +69,16 @@ class Divider:
             passes[-1].example_scale = float(examples[numbers].sum() * ranks.count / examples.sum())
         return passes
 
-    def _batch(self, bundles: Mapping[int, Bundle], seed: tuple[int, ...], is_idle: bool) -> Batch:
-        rows = [example for bundle in bundles.values() for example in bundle]
+    def _batch(self, share: Share[Bundle], seed: tuple[int, ...]) -> Batch:
+        rows = [example for bundle in share.contents for example in bundle]
         try:
             with seeded_masks(seed):
-                loaded = self._collate(rows, (*seed, min(bundles)))
+                loaded = self._collate(rows, (*seed, min(share.numbers)))
         except SetupError as error:  # whose words are for a trainer
             raise SetupError(str(error).replace("the trainer's", "the").replace(USE_OURS, _USE_OURS)) from error
         if not self.is_ours:
             loaded = loaded._replace(batch=_kept_apart(loaded.batch, len(rows)))
-        return (loaded.idle() if is_idle else loaded).batch
+        return (loaded.idle() if share.is_idle else loaded).batch
 
 
 def _kept_apart(batch: Batch, examples: int) -> Batch:

@@ -8,6 +8,7 @@ import numpy as np
 
 from hf_packing.planning.step_costs import Form, Item, PassCosts
 from hf_packing.planning.steps import plan_step
+from hf_packing.training.feeds.handing_out import Share, hand_out
 from hf_packing.training.feeds.ranks import Ranks
 from hf_packing.training.steps.units import Indivisible, Unit
 
@@ -29,20 +30,12 @@ class Offer(NamedTuple):
     budget: int | None
 
 
-class Pass(NamedTuple):
-    #: Among the units of all ranks.
-    numbers: list[int]
-    units: list[Unit]
-    #: It only keeps its rank in step, on a unit that another pass trains.
-    is_idle: bool
-
-
 @dataclass
 class Division:
     """One rank's part of a step."""
 
     ranks: Ranks
-    passes: list[Pass]
+    passes: list[Share[Unit]]
     max_tokens: int
     #: The tokens of the largest pass on any rank, which is above ``max_tokens`` only if one unit is.
     largest: float
@@ -75,17 +68,7 @@ def divide(ranks: Ranks, units: Sequence[Unit], offer: Offer | Indivisible, max_
     if sizes.max() <= max_tokens and gain <= 1e-3 * costs.max() and not (is_asked_for and saved_passes > 0):
         return None
     firsts = np.cumsum([0, *(len(each.items) for each in offers)]).tolist()
-    smallest = min(
-        range(firsts[-1]), key=[sum(map(len, i.sequences)) for each in offers for i in each.items].__getitem__
-    )
-    numbers = [[each.tolist() or [smallest] for each in own] for own in plan.passes]
-    mine = dict(enumerate(units, firsts[ranks.rank]))
-    parcels = [{number: mine[number] for each in own for number in each if number in mine} for own in numbers]
-    received = {number: unit for parcel in ranks.exchange(parcels) for number, unit in parcel.items()}
-    passes = [
-        Pass(own, [received[number] for number in own], is_idle=not len(planned))
-        for own, planned in zip(numbers[ranks.rank], plan.passes[ranks.rank], strict=True)
-    ]
+    passes = hand_out(plan, [each.items for each in offers], units, ranks)
     return Division(ranks, passes, max_tokens, plan.largest, firsts)
 
 

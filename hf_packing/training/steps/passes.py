@@ -15,8 +15,9 @@ from hf_packing.core import columns as c
 from hf_packing.core.attributes import setting, setting_all
 from hf_packing.training.batches.layout import Batch
 from hf_packing.training.batches.loss import STEP_ITEMS
+from hf_packing.training.feeds.handing_out import Share
 from hf_packing.training.isolation.model_parts import config_of, first_position, is_whole
-from hf_packing.training.steps.division import Division, Pass
+from hf_packing.training.steps.division import Division
 from hf_packing.training.steps.losses import Mean
 from hf_packing.training.steps.offers import Collected, Offering
 from hf_packing.training.steps.tape import Record, Replay, record
@@ -49,9 +50,11 @@ class Passes:
         """Each pass's loss is a mean over its own labels."""
         losses = []
         for each in division.passes:
-            items = sum(unit.items for unit in each.units)
-            weight = sum(unit.items * unit.weight for unit in each.units) / max(items, 1)
-            units = [_reweighted(unit, weight) for unit in each.units] if offering.can_weigh_tokens else each.units
+            items = sum(unit.items for unit in each.contents)
+            weight = sum(unit.items * unit.weight for unit in each.contents) / max(items, 1)
+            units = (
+                [_reweighted(unit, weight) for unit in each.contents] if offering.can_weigh_tokens else each.contents
+            )
             batch, counts_for_nothing = self.batch(units, offering), each.is_idle or not items
             with (
                 self._pass(each is division.passes[-1], counts_for_nothing),
@@ -67,7 +70,7 @@ class Passes:
         found: dict[int, list[Record]] = {}
         alone = dict.fromkeys(("gather", "gather_for_metrics", "reduce"), lambda value, *more, **options: value)
         for each in division.passes:
-            batch, rows = self.batch(each.units, offering), offering.loss.columns.rows
+            batch, rows = self.batch(each.contents, offering), offering.loss.columns.rows
             loss_with = partial(self.loss, batch=batch, step_items=None)
             with self._pass(each is division.passes[-1], False), _within(division, offering, batch):
                 with without_metrics(self.trainer), setting(self.trainer.accelerator, **alone):
@@ -75,7 +78,7 @@ class Passes:
                     loss, records = record(self.trainer, self.model, loss_with, batch.get(c.POSITION_IDS), factors)
                 self.backward(loss)
             for place, number in enumerate([] if each.is_idle else each.numbers):
-                found[number] = records[place :: len(each.units)]
+                found[number] = records[place :: len(each.contents)]
         return Recorded(self, division.bring_home(found), records[0])
 
     def batch(self, units: Sequence[Unit], offering: Offering) -> Batch:
@@ -129,10 +132,10 @@ class Recorded:
             yield replay, torch.zeros_like(loss) if collected.is_idle else loss
 
 
-def _factors(each: Pass, mean: Mean) -> list[float]:
+def _factors(each: Share[Unit], mean: Mean) -> list[float]:
     """They undo the pass's own mean, and give each unit the weight that it had in its batch."""
-    divisor = 1 if mean == Mean.GENERATED_TOKENS else sum(unit.items for unit in each.units)
-    return [0.0 if each.is_idle else unit.weight * divisor for unit in each.units]
+    divisor = 1 if mean == Mean.GENERATED_TOKENS else sum(unit.items for unit in each.contents)
+    return [0.0 if each.is_idle else unit.weight * divisor for unit in each.contents]
 
 
 def _reweighted(unit: Unit, weight: float) -> Unit:

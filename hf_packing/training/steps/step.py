@@ -139,7 +139,9 @@ class Steps:
         loss = self._run_division(passes, division, counts, offering)
         self.tokens[GIVEN] = given
         if offering.policy.calls is None:  # an encoder-decoder does not count for itself
-            self.tokens[COMPUTED] += sum(offering.slots(passes.batch(each.units, offering)) for each in division.passes)
+            self.tokens[COMPUTED] += sum(
+                offering.slots(passes.batch(each.contents, offering)) for each in division.passes
+            )
         return loss
 
     def _divide(self, offering: Offering, passes: Passes) -> tuple[Division | None, list[int]]:
