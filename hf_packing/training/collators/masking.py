@@ -1,7 +1,8 @@
 """Hiding tokens from a masked language model, as BERT's training did."""
 
+import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 
 import numpy as np
@@ -38,17 +39,27 @@ class _Draws:
             torch.set_rng_state(self._states[ids].pop(0))
 
 
-_draws: ContextVar[_Draws | None] = ContextVar("draws", default=None)
+#: Is given each example's ids, and sets the generator for its mask.
+_before_drawing: ContextVar[Callable[[bytes], object] | None] = ContextVar("before_drawing", default=None)
+
+
+def same_masks(collate: Callable[[], object]) -> AbstractContextManager[None]:
+    """Each example gets the mask that it has in the batches which ``collate`` makes."""
+    return _drawing_after(_Draws(collate).before)
+
+
+def seeded_masks(seed: Sequence[int]) -> AbstractContextManager[None]:
+    """Each example's mask follows from its ids and the seed, whichever batch it is in."""
+    return _drawing_after(lambda ids: torch.default_generator.manual_seed(zlib.crc32(repr(seed).encode() + ids)))
 
 
 @contextmanager
-def same_masks(collate: Callable[[], object]) -> Iterator[None]:
-    """Each example gets the mask that it has in the batches which ``collate`` makes."""
-    token = _draws.set(_Draws(collate))
+def _drawing_after(before: Callable[[bytes], object]) -> Iterator[None]:
+    token = _before_drawing.set(before)
     try:
         yield
     finally:
-        _draws.reset(token)
+        _before_drawing.reset(token)
 
 
 class Masker:
@@ -90,8 +101,8 @@ class Masker:
         special = [token for token in self.special_ids if isinstance(token, int)]
         for example in copies:
             ids = example[c.INPUT_IDS].astype(np.int64)
-            if (draws := _draws.get()) is not None:
-                draws.before(ids.tobytes())
+            if (before := _before_drawing.get()) is not None:
+                before(ids.tobytes())
             # torch's generator, because loader workers seed it and Trainer's checkpoints hold it.
             chosen, treatment = torch.rand(2, len(ids)).numpy()
             predicted = (chosen < self.probability) & ~np.isin(ids, special)

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,12 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from datasets import Dataset
-from datasets.formatting import get_formatter
 from torch.utils.data import RandomSampler
 
-from hf_packing.compat.datasets import digest_of
 from hf_packing.core import columns as c
-from hf_packing.core.digests import RowDigest
 from hf_packing.core.ragged import Ints
 from hf_packing.executors.stream.origin import digests_of
 from hf_packing.stored.checkpoint import ALL_ROWS, FIRST_ROWS
@@ -25,12 +22,11 @@ from hf_packing.training.batches.layout import Row
 from hf_packing.training.collators.masking import same_masks
 from hf_packing.training.feeds.collate import Loaded
 from hf_packing.training.feeds.feed import Feed, FeedOptions
+from hf_packing.training.feeds.step_rows import read_rows, rows_digest
 from hf_packing.training.feeds.step_shape import StepShape
 from hf_packing.transforms.repack import Repacker
 
 _ROWS_COMPARED = 8
-#: Of rows that are no ``Dataset``, and may be costly to make.
-_ROWS_SAMPLED = 1000
 #: The setting that names an epoch which a trainer that was not prepared has begun, and so has the stored packs.
 STORED_EPOCH = "epoch on the stored packs"
 
@@ -129,12 +125,7 @@ class DatasetFeed(Feed):
 
     @cached_property
     def _rows_digest(self) -> int:
-        if isinstance(self.dataset, Dataset):
-            return digest_of(self.dataset)
-        digest, is_in_memory = RowDigest(), isinstance(self.dataset, list | tuple)
-        for row in range(0, len(self.dataset), 1 if is_in_memory else 1 + len(self.dataset) // _ROWS_SAMPLED):
-            digest.add_row(self.dataset[row])
-        return sum(digest.by_column().values())
+        return rows_digest(self.dataset)
 
     @cached_property
     def _order_digest(self) -> int:
@@ -184,11 +175,7 @@ class _Batches(torch.utils.data.Dataset):  # type: ignore[misc]
         rows = self._rows(self.order[cuts.places(number)[:most]])
         return self.options.collate(rows, (self.options.seed, self.epoch, *divmod(number, cuts.ranks)))
 
-    def _rows(self, numbers: Ints) -> list[Row]:
+    def _rows(self, numbers: Ints) -> Sequence[Row]:
         if self.repacker is None or self.packs is None:
-            read = getattr(self.dataset, "__getitems__", lambda some: [self.dataset[number] for number in some])
-            return list(read(numbers.tolist()))
-        table, style = self.repacker.build(self.packs[numbers]), self.dataset.format
-        table = table.select([name for name in style["columns"] if name in table.column_names])
-        formatter = get_formatter(style["type"], features=self.dataset.features, **style["format_kwargs"])
-        return [formatter.format_row(table.slice(row, 1)) for row in range(len(table))]
+            return read_rows(self.dataset, numbers)
+        return self.repacker.rows(self.packs[numbers])
