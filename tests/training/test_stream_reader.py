@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pytest
-from datasets import Dataset, IterableDataset, concatenate_datasets
-from helpers import examples_of, numbered, random_lengths, word_tokenizer
+from datasets import Dataset, Image, IterableDataset, List, concatenate_datasets
+from helpers import CHATML, chat, examples_of, jsonl, numbered, random_lengths, word_tokenizer
+from vision import byte_tokenizer, picture, processor_for
 
 import hf_packing as hp
 from hf_packing.executors.stream import shared_sources
@@ -204,3 +205,23 @@ def test_a_mixture_that_has_changed_is_refused():
         read(mixed(edited.to_iterable_dataset(2)), 3, state)
     with pytest.raises(hp.SetupError, match="other steps"):
         read(ROWS.to_iterable_dataset(), 2, state)
+
+
+@pytest.mark.parametrize("method", ["map", "encode"])
+@pytest.mark.parametrize("loader", ["ours", "theirs", "images"])
+def test_templates_on_single_files_give_the_rows_of_one_process(tmp_path, method, loader):
+    def source(name):
+        chats = [chat(f"{name} {n}", "a" * (n % 5)) if n % 9 else {"messages": []} for n in range(50)]
+        if loader == "images":
+            chats = [row | {"images": [{"bytes": picture(4, 4, n), "path": None}]} for n, row in enumerate(chats)]
+            rows = Dataset.from_list(chats).cast_column("images", List(Image())).to_iterable_dataset()
+            return getattr(rows, method)(hp.ChatTemplate(processor_for("llava")))
+        (path := tmp_path / f"{name}.jsonl").write_text(jsonl(chats))
+        rows = hp.load_rows(path, streaming=True) if loader == "ours" else IterableDataset.from_json(str(path))
+        tokenizer = byte_tokenizer(["<|im_start|>", "<|im_end|>"], eos_token="<|im_end|>")
+        return getattr(rows, method)(hp.ChatTemplate(tokenizer, chat_template=CHATML), **options)
+
+    options = {"batched": True} if (method, loader) == ("map", "theirs") else {}
+    stream = hp.mix({"a": source("a"), "b": source("b")}, {"a": 1, "b": 2})
+    head, state = read(stream, 2, steps=14)
+    assert list(itertools.chain(*head, *read(stream, 3, state)[0])) == list(stream)
