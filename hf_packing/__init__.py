@@ -35,8 +35,8 @@ if TYPE_CHECKING:
     from hf_packing.training.batches.loss import example_logprobs as example_logprobs
     from hf_packing.training.collators.packed import PackedCollator as PackedCollator
     from hf_packing.training.collators.padding import PaddingCollator as PaddingCollator
-    from hf_packing.training.feeds.even_steps import even_steps as even_steps
-    from hf_packing.training.feeds.step_loader import StepLoader as StepLoader
+    from hf_packing.training.loops.even_steps import even_steps as even_steps
+    from hf_packing.training.loops.step_loader import StepLoader as StepLoader
     from hf_packing.training.prepare import prepare as prepare
     from hf_packing.training.prepare import unprepare as unprepare
     from hf_packing.training.verify import verify as verify
@@ -45,11 +45,11 @@ if TYPE_CHECKING:
 _NEED_TORCH = {
     "PackedCollator": "collators.packed",
     "PaddingCollator": "collators.padding",
-    "StepLoader": "feeds.step_loader",
+    "StepLoader": "loops.step_loader",
     "example_logprobs": "batches.loss",
     "prepare": "prepare",
     "unprepare": "prepare",
-    "even_steps": "feeds.even_steps",
+    "even_steps": "loops.even_steps",
     "verify": "verify",
 }
 

@@ -67,17 +67,19 @@ def losses_of(trainer):
 @contextmanager
 def trained_examples(trainer):
     """For each batch, the examples that carry loss."""
-    steps, training_step = [], trainer.training_step
+    steps, get_batches = [], trainer.get_batch_samples
 
-    def watched(model, batch, *more):
-        edges = (batch["position_ids"][0] == 0).nonzero()[1:, 0].cpu()
-        pieces = zip(batch["input_ids"][0].tensor_split(edges), batch["labels"][0].tensor_split(edges), strict=True)
-        steps.append([ids.tolist() for ids, labels in pieces if (labels != -100).any()])
-        return training_step(model, batch, *more)
+    def watched(*arguments):
+        batches, items = get_batches(*arguments)
+        for batch in batches:
+            edges = (batch["position_ids"][0] == 0).nonzero()[1:, 0].cpu()
+            ids, labels = (batch[name][0].tensor_split(edges) for name in ("input_ids", "labels"))
+            steps.append([each.tolist() for each, own in zip(ids, labels, strict=True) if (own != -100).any()])
+        return batches, items
 
-    trainer.training_step = watched
+    trainer.get_batch_samples = watched
     yield steps
-    del trainer.training_step
+    del trainer.get_batch_samples
 
 
 def evaluations(folder):

@@ -31,7 +31,7 @@ class Patch(NamedTuple):
     ours: str
 
 
-_CALL_MODEL, _LOADERS = "hf_packing.training.feeds.loss_scale:call_model", "hf_packing.samplers.in_loaders"
+_CALL_MODEL, _LOADERS = "hf_packing.training.loops.loss_scale:call_model", "hf_packing.samplers.in_loaders"
 _CONNECTOR = "trainer.connectors.data_connector:_DataConnector._prepare_dataloader"
 _FIT_LOOP = "loops.fit_loop:_FitLoop.on_load_checkpoint"
 _STREAM, _STREAMS = "datasets:IterableDataset", "hf_packing.compat.stream_methods"

@@ -1,1 +1,1 @@
-"""Loaders for a trainer, which give every rank as many batches and every example once."""
+"""Loaders which give every rank as many batches and every example once."""

@@ -73,10 +73,8 @@ class DataPlace:
             self._epoch_state, self._saved_state = _state_of(self._generator), None
 
     def save(self, folder: str) -> None:
-        arguments, shapes = (
-            self.trainer.args,
-            {**dict(zip(_SHAPE, self._shape, strict=True)), _FIRST_SHAPE: self._first},
-        )
+        arguments = self.trainer.args
+        shapes = {**dict(zip(_SHAPE, self._shape, strict=True)), _FIRST_SHAPE: self._first}
         settings = {**shapes, PROCESSES: arguments.world_size, **self._settings()}
         if self._generator is not None:
             is_within_epoch = (self.trainer.state.epoch or 0) % 1

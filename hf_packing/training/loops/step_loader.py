@@ -21,10 +21,10 @@ from hf_packing.stored.migrations import Stored
 from hf_packing.training.batches.layout import Row
 from hf_packing.training.collators.examples import has_tokens
 from hf_packing.training.collators.rows import COLUMNS_READ
-from hf_packing.training.feeds.passes import Collator, Divider, Pass
 from hf_packing.training.feeds.ranks import Ranks
 from hf_packing.training.feeds.step_rows import IndexedRows, StreamedRows, drop_reason
 from hf_packing.training.isolation.model_parts import has_peers
+from hf_packing.training.loops.divider import Collator, Divider, Pass
 
 
 class Step:
