@@ -170,6 +170,8 @@ def resumed_on_three(folder, rank):
         trainer = trainer_for(name, Path(folder, "three", name), 3, dataloader_num_workers=int(name == "mixture"))
         trainer.add_callback(SaveAt(SAVED + 1))
         results[name] = train(trainer, checkpoint)
+    # The three pairs of an epoch's last step fall to the ranks as two, one and none.
+    results["from one"] = train(trainer_for("dpo", Path(folder, "uneven"), 3), Path(folder, f"one/checkpoint-{SAVED}"))
     return results
 
 

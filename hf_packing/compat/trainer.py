@@ -14,6 +14,8 @@ from hf_packing.core.attributes import setting
 #: checkpoint, before that counts as written.
 BEGIN_TRAINING = "_prepare_for_training"
 SAVE_ON_EVERY_RANK = "_save_rng_state"
+#: Those that compute a loss. In any of them, a user's code may treat a batch as a whole.
+LOSS_METHODS = ("training_step", "compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies")
 #: The columns that the trainer does not remove.
 KEPT_COLUMNS = "_signature_columns"
 
@@ -116,10 +118,23 @@ def trl_has_fused_head() -> bool:
 
 def has_own_method(trainer: Any, known: type, name: str) -> bool:
     """Whether a subclass, an assignment or another library has replaced that of the ``known`` class."""
-    on_instance, theirs = vars(trainer).get(name), getattr(known, name, None)
+    theirs = getattr(known, name, None)
+    return theirs is not None and (
+        _is_assigned(trainer, name) or getattr(type(trainer), name) is not theirs or is_users(theirs)
+    )
+
+
+def has_users_loss(trainer: Any) -> bool:
+    names = [name for name in LOSS_METHODS if hasattr(type(trainer), name)]
+    is_own = any(_is_assigned(trainer, name) or is_users(getattr(type(trainer), name)) for name in names)
+    return is_own or trainer.compute_loss_func is not None
+
+
+def _is_assigned(trainer: Any, name: str) -> bool:
+    on_instance = vars(trainer).get(name)
     while isinstance(on_instance, Override):
         on_instance = on_instance.previous
-    return theirs is not None and (bool(on_instance) or getattr(type(trainer), name) is not theirs or is_users(theirs))
+    return on_instance is not None
 
 
 def is_compiled(trainer: Any) -> bool:

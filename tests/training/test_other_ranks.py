@@ -34,7 +34,12 @@ def unbroken(folder):
 
 
 @pytest.fixture(scope="module")
-def on_three(folder):
+def on_one(folder):
+    return train(trainer_for("dpo", folder / "one", 1))
+
+
+@pytest.fixture(scope="module")
+def on_three(folder, on_one):
     return on_ranks(CALL.format(function="resumed_on_three", folder=str(folder)), ranks=3)
 
 
@@ -57,6 +62,10 @@ def test_a_dataset_gives_the_unbroken_run(folder, unbroken, on_three, tmp_path, 
     assert_same_run(on_three[0][name], unbroken[0][name])
     for checkpoint in (saved(folder, name), saved(folder, name, "three", SAVED + 1)):
         assert_same_run(train(trainer_for(name, tmp_path, 1), checkpoint), unbroken[0][name])
+
+
+def test_ranks_that_have_different_numbers_of_pairs_can_gather_their_metrics(on_one, on_three):
+    assert_same_run(on_three[0]["from one"], on_one)
 
 
 @pytest.mark.parametrize("name", STREAMS)

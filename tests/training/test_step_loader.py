@@ -347,6 +347,33 @@ def test_a_step_goes_to_a_device_and_can_be_gone_through_again(collator):
     assert [batch.pop("labels").is_meta for _ in range(2) for batch in step] == [False, False]
 
 
+def test_a_pass_that_is_trained_without_its_scale_is_noticed(recwarn):
+    model = tiny("llama")
+    (step,) = hp.StepLoader(examples(), hp.PaddingCollator(TOKENIZER), 7, max_tokens=40)
+
+    def named(batch):
+        return model(**{name: batch[name] for name in ("input_ids", "attention_mask", "labels")})
+
+    for batch in step:
+        (named(batch).loss * batch["loss_scale"]).backward()
+    torch.testing.assert_close(gradients(model), one_by_one(model, examples(), True)[2], atol=2e-5, rtol=1e-3)
+    for batch in step:
+        (model(**batch).logits.mean() * batch.example_scale).backward()
+    assert trained(model, step) and not [each for each in recwarn if "loss_scale" in str(each.message)]
+    with pytest.raises(hp.SetupError, match="without its loss_scale"):
+        for batch in step.to("cpu"):
+            named(batch).loss.backward()
+    with pytest.warns(UserWarning, match="a loss of your own"):
+        for batch in step:
+            model(**batch).logits.mean().backward()
+
+
+def test_a_collator_that_pads_past_the_budget_is_reported():
+    collator = transformers.DataCollatorForSeq2Seq(TOKENIZER, padding="max_length", max_length=30)
+    with pytest.warns(UserWarning, match="larger than max_tokens"):
+        list(hp.StepLoader(examples(), collator, 7, max_tokens=40))
+
+
 def test_it_needs_no_accelerate():
     program = """
         import sys

@@ -117,6 +117,42 @@ def test_a_loss_that_couples_its_rows_keeps_its_batches(tmp_path, caplog, reason
     assert "max_tokens=1000 does not apply" in line and "\n" not in line
 
 
+def distilling(folder, weight, rows):
+    class Distilling(Trainer):
+        def compute_loss(self, model, inputs, **options):
+            outputs = model(**inputs)
+            return outputs.loss + weight(self.state.global_step) * outputs.logits.logsumexp(-1).square().mean()
+
+    return plain(folder, rows=rows, kind=Distilling, train_sampling_strategy="sequential")
+
+
+def test_a_small_term_that_reads_the_padding_is_found_in_a_batch_without_any(tmp_path):
+    rows = examples(22).map(lambda row, n: {name: row[name][-4:] if n < 3 else row[name] for name in row}, True)
+    with pytest.warns(UserWarning, match="savings off"):
+        found = run(hp.prepare(distilling(tmp_path, lambda step: 1e-4, rows)))
+    assert found.passes == run(distilling(tmp_path, lambda step: 1e-4, rows)).passes
+
+
+def test_a_loss_that_begins_to_read_the_padding_later_is_refused(tmp_path):
+    trainer = hp.prepare(distilling(tmp_path, lambda step: 0.1 * step, examples(22)))
+    with pytest.raises(hp.IsolationError, match="begun to read"):
+        trainer.train()
+    assert trainer.state.global_step == 1 and trainer.state.log_history[0]["tokens_saved"] > 0.1
+
+
+def test_gradients_that_are_only_rounding_prove_no_coupling(tmp_path):
+    trainer = online(tmp_path, loss_type="cispo", beta=0.1, num_iterations=2)
+    trainer.reward_funcs[0] = lambda completion_ids, **_: [1.0] * len(completion_ids)
+    assert [len(step) for step in run(hp.prepare(trainer, 1000)).passes] == [1, 1]
+
+
+def test_a_loss_that_is_set_later_is_reported(tmp_path, caplog):
+    trainer = hp.prepare(plain(tmp_path), 40)
+    trainer.compute_loss_func = lambda outputs, labels, **_: outputs.logits[labels != -100].square().mean()
+    trainer.train()
+    assert sum("max_tokens=40 does not apply: compute_loss_func" in line for line in caplog.messages) == 1
+
+
 def test_a_coupling_that_is_not_known_is_caught(tmp_path, monkeypatch):
     monkeypatch.setattr(losses, "_DPO_TERMS", {"sft"})
     with pytest.warns(UserWarning, match="other gradients"):
@@ -125,7 +161,7 @@ def test_a_coupling_that_is_not_known_is_caught(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("noise", ["lora", "attention"])
-def test_prefixes_are_shared_under_dropout(tmp_path, noise):
+def test_prefixes_are_shared_under_dropout(tmp_path, caplog, noise):
     def make(rate):
         trainer = online(tmp_path, peft=LoraConfig("CAUSAL_LM", lora_dropout=rate * (noise == "lora"), **LORA))
         for layer in trainer.model.base_model.model.model.layers:
@@ -133,6 +169,7 @@ def test_prefixes_are_shared_under_dropout(tmp_path, noise):
         return hp.prepare(trainer)
 
     noisy, steady = run(make(0.05)), run(make(0.0))
+    assert any("another seed" in line for line in caplog.messages)
     assert noisy.logs[0]["tokens_saved"] > 0.4 and not torch.allclose(noisy.change, steady.change)
 
 
@@ -179,6 +216,15 @@ def test_an_example_above_the_budget_runs_alone(tmp_path):
     with pytest.warns(UserWarning, match="18 tokens is above max_tokens=8") as caught:
         found = run(hp.prepare(plain(tmp_path), max_tokens=8))
     assert differences(found, run(plain(tmp_path))) == {} and sum("above" in str(each.message) for each in caught) == 1
+
+
+def test_a_mean_over_no_labels_does_not_hide_the_steps_loss(tmp_path):
+    rows = examples(22, "masked")
+    rows = rows.map(lambda row, n: {"labels": row["labels"] if n % 3 else [-100] * len(row["labels"])}, True)
+    options = {"per_device_train_batch_size": 1, "train_sampling_strategy": "sequential"}
+    found = run(hp.prepare(plain(tmp_path, "bert", rows, **options)))
+    assert all(entry["loss"] > 2 for entry in found.logs)
+    assert "weights" not in differences(found, run(plain(tmp_path, "bert", rows, **options)))
 
 
 def test_a_batch_without_labels_changes_nothing(tmp_path):

@@ -1,7 +1,7 @@
 """Keeping ranks in step: what they tell each other, and what one gets when it has run out of data."""
 
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar
@@ -53,6 +53,16 @@ class Ranks:
         numbers[self.process] = number
         distributed.all_reduce(numbers, group=self.group)
         return list(numbers[self._lane :: self.together].tolist())
+
+    def join(self, gather: Callable[[torch.Tensor], torch.Tensor], rows: torch.Tensor) -> torch.Tensor:
+        """The rows of all ranks, which have different numbers of them. ``gather`` needs as many on each process."""
+        rows = torch.atleast_1d(rows)
+        if self.processes == 1:
+            return rows
+        counts = self.poll(len(rows))
+        padded = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *rows.shape[1:])])
+        of_ranks = gather(padded).unflatten(0, (self.processes, max(counts)))
+        return torch.cat([each[:count] for each, count in zip(of_ranks[:: self.together], counts, strict=True)])
 
     def exchange(self, parcels: Sequence[_T]) -> list[_T]:
         """Send each rank its parcel, and return what each rank has sent to this one. All must call it."""

@@ -33,7 +33,7 @@ class ReshapedLoader:
 
     def __init__(self, loader: Any, batches: BatchSampler, first: StepShape, shape: StepShape, ranks: Ranks) -> None:
         self.dataset, self.batch_size = loader.dataset, shape.batch_size
-        self._loader, self._sampler, self._shape, self._ranks = loader, batches.sampler, shape, ranks
+        self._loader, self._sampler, self._shape, self.ranks = loader, batches.sampler, shape, ranks
         first.apply_to(self._sampler)
         rows, of_all_ranks = len(self._sampler), first.ranks * first.batch_size
         if batches.drop_last or first.ranks > 1:
@@ -42,6 +42,8 @@ class ReshapedLoader:
         self._whole = whole_rows // (shape.ranks * shape.batch_size)
         self._last = _last_step(np.arange(whole_rows, rows), first, shape)
         self._skipped = 0
+        #: Whether it has come to an epoch's last step, where the ranks' batches may differ in size.
+        self.is_uneven = False
         #: For each batch that was handed out: what its loss is divided by, where the trainer averages the batches.
         self.divisors: deque[float] = deque()
 
@@ -60,7 +62,7 @@ class ReshapedLoader:
         batches = DataLoader(self.dataset, batch_sampler=self._rows(numbers), **options)
         self.divisors.clear()
         for number, batch in zip(numbers, batches, strict=True):
-            weight = self._share(number).weight
+            weight, self.is_uneven = self._share(number).weight, number >= self._whole
             divisor = 1 / (weight * self._shape.ranks) if weight else 1
             self.divisors.append(round(divisor) if math.isclose(divisor, round(divisor)) else divisor)
             yield batch if weight else Loaded(batch, {}).idle().batch
@@ -68,13 +70,13 @@ class ReshapedLoader:
     def _rows(self, numbers: range) -> Iterator[list[int]]:
         # A sampler may draw from the global generator, whose state a rank that has joined does not have.
         drawn = np.fromiter(self._sampler, np.int64)
-        order = self._ranks.exchange([drawn[:0] if self._ranks.rank else drawn] * self._ranks.count)[0]
+        order = self.ranks.exchange([drawn[:0] if self.ranks.rank else drawn] * self.ranks.count)[0]
         for number in numbers:
             yield np.take(order, self._share(number).places, mode="wrap").tolist()
 
     def _share(self, number: int) -> _Share:
         ranks, size, accumulation = self._shape
-        index = number * ranks + self._ranks.rank
+        index = number * ranks + self.ranks.rank
         if number < self._whole:
             return _Share(np.arange(index * size, (index + 1) * size), 1 / (ranks * accumulation))
         index -= self._whole * ranks

@@ -52,6 +52,8 @@ class Options:
     skips_unused: bool = False
     #: No loss reads the padding on the left of a row, even where a call has no labels to show that.
     rows_begin_with_prompts: bool = False
+    #: The loss is not known, so a gradient at padding that was left out is looked for, and refused.
+    guards_padding: bool = False
     #: A tree of prefixes is used if it leaves out this share of the tokens. Below it, gathering costs what is saved.
     least_saving: float = 0.05
     #: For a comparison: the model runs every batch as if it were not prepared, except that it applies loss weights.

@@ -21,7 +21,7 @@ CALLS = 4
 
 
 def fixed_groups(layout: Layout, calls: int = CALLS) -> list[Ints]:
-    """Groups of like length. With peers there are exactly ``calls``: if fewer would do, an example is run again."""
+    """Groups of like length. With peers there are exactly ``calls``: if fewer would do, the rest are one token each."""
     groups = like_lengths(layout.lengths, most=calls)
     return groups + [groups[-1][-1:]] * (calls - len(groups) if has_peers() else 0)
 
@@ -55,10 +55,10 @@ class PaddedGroups:
         self.is_repeat: list[bool] = []
         for members in groups:
             starts, lengths = layout.starts[members], layout.lengths[members]
-            places = np.arange(lengths.max())
+            self.is_repeat.append(bool(done[members[0]]))
+            places = np.arange(1 if self.is_repeat[-1] else lengths.max())
             self.tokens.append(torch.from_numpy(starts[:, None] + np.minimum(places, lengths[:, None] - 1)))
             self.real.append(torch.from_numpy(places < lengths[:, None]))
-            self.is_repeat.append(bool(done[members[0]]))
             if not self.is_repeat[-1]:
                 way_back[ranges(starts, lengths)] = ranges(offset + len(places) * np.arange(len(members)), lengths)
             done[members] = True

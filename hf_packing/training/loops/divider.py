@@ -1,5 +1,6 @@
 """From the rows that each rank has read for a step, to the batches that each rank computes."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,26 +21,14 @@ from hf_packing.training.feeds.collate import USE_OURS, Collate
 from hf_packing.training.feeds.handing_out import Share, hand_out
 from hf_packing.training.feeds.ranks import Ranks
 from hf_packing.training.isolation.patching.triage import has_own_mask
-from hf_packing.training.loops.loss_scale import LOSS_SCALE, MUST_SHARE, loss_scales
+from hf_packing.training.loops.loss_scale import LOSS_SCALE, MUST_SHARE, Pass, loss_scales
 from hf_packing.training.loops.pass_planner import PassPlanner, stored_tokens
 
 Collator = Callable[[list[Batch]], Batch]
 _USE_OURS = "use hp.PackedCollator(model) or hp.PaddingCollator"
+_PADS_FURTHER = f"the collator pads past the longest example, so passes are larger than max_tokens: {_USE_OURS}"
 #: The collators of transformers and TRL would make a tensor of each of these, or fail.
 _NOT_FOR_THEIRS = {*c.NOTES, *c.KEPT_BY_NAME, c.POSITION_IDS, c.TARGET_SEQ_LENGTHS, c.LOSS_WEIGHTS}
-
-
-class Pass(dict[str, Any]):
-    """The arguments of one call of a model."""
-
-    #: What a loss of your own is to be multiplied by, if it is a mean over the examples or over the pairs.
-    example_scale: float = 1.0
-
-    def to(self, device: "torch.device | str | int", non_blocking: bool = False) -> "Pass":
-        tensors = {name: value for name, value in self.items() if torch.is_tensor(value)}
-        moved = Pass(self | {name: value.to(device, non_blocking=non_blocking) for name, value in tensors.items()})
-        moved.example_scale = self.example_scale
-        return moved
 
 
 class Divider:
@@ -65,8 +54,10 @@ class Divider:
         passes = []
         for batch, scale, numbers in zip(batches, loss_scales(batches, ranks), plan.passes[ranks.rank], strict=True):
             must_share = SEGMENT_IDS in batch and len(numbers) > 1 and tokens[numbers].sum() > budget
-            passes.append(Pass({**batch, LOSS_SCALE: scale, **({MUST_SHARE: True} if must_share else {})}))
-            passes[-1].example_scale = float(examples[numbers].sum() * ranks.count / examples.sum())
+            arguments = {**batch, LOSS_SCALE: scale, **({MUST_SHARE: True} if must_share else {})}
+            passes.append(Pass(arguments, float(examples[numbers].sum() * ranks.count / examples.sum())))
+            if not self.is_ours and len(numbers) > 1 and np.prod(np.shape(batch.get(c.INPUT_IDS))) > budget:
+                warnings.warn(_PADS_FURTHER, stacklevel=2)
         return passes
 
     def _batch(self, share: Share[Bundle], seed: tuple[int, ...]) -> Batch:

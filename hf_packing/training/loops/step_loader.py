@@ -24,27 +24,32 @@ from hf_packing.training.collators.rows import COLUMNS_READ
 from hf_packing.training.feeds.ranks import Ranks
 from hf_packing.training.feeds.step_rows import IndexedRows, StreamedRows, drop_reason
 from hf_packing.training.isolation.model_parts import has_peers
-from hf_packing.training.loops.divider import Collator, Divider, Pass
+from hf_packing.training.loops.divider import Collator, Divider
+from hf_packing.training.loops.loss_scale import Pass, watched
 
 
 class Step:
     """One rank's batches for one optimizer step. Every rank has as many."""
 
     def __init__(
-        self, passes: list[Pass], on_use: Callable[[], None], move: Callable[[Pass], Pass] = copy.copy
+        self, passes: list[Pass], on_use: Callable[[], None], device: Any = None, non_blocking: bool = False
     ) -> None:
-        self._passes, self._on_use, self._move = passes, on_use, move
+        self._passes, self._on_use, self._move = (
+            passes,
+            on_use,
+            partial(Pass.to, device=device, non_blocking=non_blocking),
+        )
 
     def __len__(self) -> int:
         return len(self._passes)
 
     def __iter__(self) -> Iterator[Pass]:
         self._on_use()
-        return map(self._move, self._passes)
+        return watched(map(self._move, self._passes))
 
     def to(self, device: "torch.device | str | int", non_blocking: bool = False) -> "Step":
         """The same step, whose batches each go to the device when their turn comes."""
-        return Step(self._passes, self._on_use, partial(Pass.to, device=device, non_blocking=non_blocking))
+        return Step(self._passes, self._on_use, device, non_blocking)
 
     def sync_last(self, model: torch.nn.Module) -> Iterator[Pass]:
         """The batches, during all but the last of which DDP or FSDP keeps the gradients to each rank."""
@@ -71,7 +76,8 @@ class StepLoader:
     """Yields the steps of an epoch, and a step yields batches. Iterating it again gives the next epoch.
 
     ``model(**batch).loss.backward()`` for each batch of a step gives the gradient of the step's mean loss, also where
-    ranks average their gradients. Every rank makes the same loader, of the whole dataset, and iterates it.
+    ranks average their gradients. Multiply a loss of your own by ``batch["loss_scale"]``, and move a step to a device
+    with ``step.to(device)``. Every rank makes the same loader, of the whole dataset, and iterates it.
 
     Args:
         dataset: Encoded rows, packs or buckets, in a ``Dataset``, a sequence or a stream.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import Trainer
 
-from hf_packing.compat.trainer import has_own_method, trl_base, trl_has_fused_head
+from hf_packing.compat.trainer import LOSS_METHODS, has_own_method, trl_base, trl_has_fused_head
 from hf_packing.compat.transformers import has_own_loss_function
 from hf_packing.core import columns as c
 from hf_packing.training.isolation.model_parts import config_of, is_classifier, own_class, unwrap
@@ -26,8 +26,6 @@ _SAMPLES = Columns(
 )
 _DPO_TERMS = {"sigmoid", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "apo_zero"}
 _DPO_TERMS |= {"apo_down", "discopop", "sigmoid_norm", "udpo"}
-#: Those that compute a loss. In any of them, a user's code may treat a batch as a whole.
-_LOSS_METHODS = ("training_step", "compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies")
 #: The libraries whose ``forward`` gives the head's cross-entropy, or passes a call on.
 _STOCK_FORWARDS = ("transformers.", "liger_kernel.", "peft.", "accelerate.", "torch.", "trl.", "hf_packing.")
 
@@ -60,7 +58,7 @@ class Loss(NamedTuple):
 def loss_of(trainer: Trainer) -> Loss:
     """Raises ``Indivisible`` unless the loss is known to be a sum of terms that each read one unit."""
     known = next((base for name in _KNOWN if (base := trl_base(trainer, name)) and trl_has_fused_head()), Trainer)
-    if own := next((name for name in _LOSS_METHODS if has_own_method(trainer, known, name)), None):
+    if own := next((name for name in LOSS_METHODS if has_own_method(trainer, known, name)), None):
         raise Indivisible(f"{type(trainer).__name__} has a {own} of its own, which may read a whole batch")
     if trainer.compute_loss_func is not None:
         raise Indivisible("compute_loss_func may read a whole batch")

@@ -25,6 +25,8 @@ from hf_packing.training.steps.units import Unit, join
 
 #: The loss of a reward model in bfloat16 is rounded to a hundredth. A wrong weight is far above this.
 _TOLERANCE = 0.03
+#: What is left of a derivative whose terms cancel, as a share of its weight: a KL term's, at the reference.
+_ROUNDING = 1e-6
 
 
 @dataclass
@@ -44,7 +46,7 @@ class Passes:
                 loss = self.loss(self.model, collected.batch, collected.step_items) * collected.factor
                 self.backward(loss)
             losses.append(torch.zeros_like(loss) if collected.is_idle else loss.detach())
-        return torch.stack(losses).sum()
+        return self.total(losses)
 
     def run_with_the_models_loss(self, division: Division, offering: Offering) -> torch.Tensor:
         """Each pass's loss is a mean over its own labels."""
@@ -63,7 +65,7 @@ class Passes:
                 loss = self.loss(self.model, batch, None) * (items * weight)
                 self.backward(loss)
             losses.append(torch.zeros_like(loss) if counts_for_nothing else loss.detach())
-        return torch.stack(losses).sum()
+        return self.total(losses)
 
     def run_and_record(self, division: Division, offering: Offering) -> "Recorded":
         """For a loss that is computed outside the model. The ranks' passes differ in size, so it must not gather."""
@@ -94,6 +96,11 @@ class Passes:
         with self.trainer.compute_loss_context_manager():
             return self.compute_loss(model, dict(batch), num_items_in_batch=step_items)
 
+    def total(self, losses: list[torch.Tensor]) -> torch.Tensor:
+        """The trainer leaves a loss that is not finite out of its logs, as that of a batch without labels is."""
+        each = torch.stack(losses)
+        return (each.nan_to_num(0, 0, 0) if self.trainer.args.logging_nan_inf_filter else each).sum()
+
     @contextmanager
     def _pass(self, is_last: bool, counts_for_nothing: bool) -> Iterator[None]:
         with (
@@ -114,14 +121,19 @@ class Recorded:
     def log(self, counts: Sequence[int]) -> torch.Tensor:
         """Have the trainer compute its metrics, and its loss, on its own batches of so many units."""
         with torch.no_grad():
-            return torch.stack([loss for _, loss in self._replays(counts)]).sum()
+            return self.passes.total([loss for _, loss in self._replays(counts)])
 
     def agrees(self, counts: Sequence[int], division: Division) -> bool | None:
         """Whether the passes had the gradients of the trainer's own batches. None if there were none to compare."""
         with without_metrics(self.passes.trainer):
             own = [replay.squared_errors(loss) for replay, loss in self._replays(counts) if replay.records]
-        error, size = np.sum(division.ranks.gather(sum(own, np.zeros(2))), axis=0)
-        return bool(error <= _TOLERANCE**2 * size) if np.isfinite(error + size) and error + size else None
+        weight = max(unit.weight for each in division.passes for unit in each.contents)
+        own_sums = sum(own, np.zeros(3)) * [1, 1, (_ROUNDING * weight) ** 2]
+        error, size, rounding = np.sum(division.ranks.gather(own_sums), axis=0)
+        allowed = _TOLERANCE**2 * size
+        if not np.isfinite(error + size) or max(error, allowed) <= rounding:
+            return None
+        return bool(error <= allowed)
 
     def _replays(self, counts: Sequence[int]) -> Iterator[tuple[Replay, torch.Tensor]]:
         for collected, stop, count in zip(self.passes.batches, np.cumsum(counts), counts, strict=True):

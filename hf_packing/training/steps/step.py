@@ -37,8 +37,13 @@ def ranks_of(trainer: Trainer) -> Ranks:
     return Ranks(trainer.args.process_index, trainer.args.world_size, trainer.get_tp_size())
 
 
+def keeps_batches(reason: str, max_tokens: int | None) -> str:
+    unused = "" if max_tokens is None else f", so max_tokens={max_tokens} does not apply"
+    return f"the trainer's batches are kept{unused}: {reason}"
+
+
 class Steps:
-    """For one trainer. ``on_keeping`` is told why a step that was to be divided keeps its batches."""
+    """For one trainer. ``on_keeping`` is given a line for each step that cannot be divided."""
 
     def __init__(self, trainer: Trainer, on_keeping: Callable[[str], None]) -> None:
         self.trainer, self.on_keeping = trainer, on_keeping
@@ -63,7 +68,10 @@ class Steps:
         return None
 
     def begin(self, batches: list[object]) -> None:
-        self._waiting, self._collected = [] if self.why_not() else list(batches), []
+        reason = self.why_not()
+        self._waiting, self._collected = [] if reason else list(batches), []
+        if reason:
+            self.on_keeping(keeps_batches(reason, self.max_tokens))
 
     def takes(self, batch: object) -> bool:
         return bool(self._waiting) and self._waiting[0] is batch
@@ -127,7 +135,7 @@ class Steps:
             offering = Offering(self.trainer, *self._policy_and_loss(), prepared, self.facts)
             division, counts = self._divide(offering, passes)
         except Indivisible as refusal:
-            self.on_keeping(str(refusal))
+            self.on_keeping(f"in this step and any like it, {keeps_batches(str(refusal), self.max_tokens)}")
             return passes.run_as_given()
         if division is None:
             return passes.run_as_given()

@@ -118,12 +118,10 @@ class Replay:
         return call.giving(outputs)
 
     def squared_errors(self, loss: torch.Tensor) -> Numbers:
-        """How far the passes' derivatives were from those of this loss, and the size of those."""
-        sums = np.zeros(2)
+        """How far the passes' derivatives were from those of this loss, the size of those, and their number."""
+        sums = np.zeros(3)
         for number, name, slopes in _slopes(loss, self.calls):
-            used, wanted = (
-                np.concatenate([each[number][_SLOPE + name] for each in self.records]),
-                np.concatenate(slopes),
-            )
-            sums += np.square([used - wanted, wanted], dtype=np.float64).sum(axis=1)
+            wanted = np.concatenate(slopes).astype(np.float64)
+            used = np.concatenate([each[number][_SLOPE + name] for each in self.records])
+            sums += [np.square(used - wanted).sum(), np.square(wanted).sum(), wanted.size]
         return sums

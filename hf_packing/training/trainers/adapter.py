@@ -38,7 +38,7 @@ from hf_packing.training.trainers.evaluation import evaluation_loop
 from hf_packing.training.trainers.loading import DataLoading
 from hf_packing.training.trainers.models import Models
 from hf_packing.training.trainers.run import Run
-from hf_packing.training.trainers.summary import keeps_batches, summary
+from hf_packing.training.trainers.summary import summary
 
 logger = logging.getLogger(__name__)
 
@@ -50,9 +50,9 @@ class TrainerAdapter:
         self.trainer = trainer
         self.is_sft = any(base.__name__ == "SFTTrainer" for base in type(trainer).__mro__)
         self.models = Models(trainer)
-        self.steps = Steps(trainer, lambda reason: self._say(keeps_batches(reason, self.steps.max_tokens)))
+        self.steps = Steps(trainer, self._say)
         #: None for a trainer that only its data has prepared, which says nothing.
-        self.said: set[str] | None = None
+        self.said: list[str] | None = None
         #: The modes, as ``model.training``, for which the self-check holds. Each training run repeats it.
         self.checked_modes: set[bool] = set()
         self.loss_is_mean = False
@@ -90,12 +90,14 @@ class TrainerAdapter:
 
     def describe(self) -> None:
         """Say what will be done, and from now on why a step keeps its batches."""
-        self.said = set()
+        self.said = []
         self._say(summary(self.trainer, self.steps, self.models))
 
     def _say(self, line: str) -> None:
-        if self.said is not None and line not in self.said and self.trainer.args.process_index == 0:
-            self.said.add(line)
+        if self.said is None or any(earlier.startswith(line) for earlier in self.said):
+            return
+        self.said.append(line)
+        if self.trainer.args.process_index == 0:
             logger.warning("hf_packing: %s.", line)
 
     def _begin(self, begin: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -151,6 +153,7 @@ class TrainerAdapter:
         with (
             self.models.saving(True in self.checked_modes),
             setting(self, share=self.shares.get(id(inputs), 1.0)),
+            self.run.gathering(),
             setting_all([(policy.calls, {"tokens": self.steps.tokens})] if policy and policy.calls else []),
         ):
             if self.steps.takes(inputs):

@@ -14,7 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from transformers import Trainer
 
-from hf_packing.compat.trainer import shifts_labels
+from hf_packing.compat.trainer import has_users_loss, shifts_labels
 from hf_packing.core import columns as c
 from hf_packing.core.attributes import setting, setting_all
 from hf_packing.core.errors import IsolationError, PackingError, SetupError
@@ -26,7 +26,7 @@ from hf_packing.training.isolation.patching.forwards import Forward
 from hf_packing.training.isolation.patching.install import Installation
 from hf_packing.training.isolation.probing import running
 from hf_packing.training.steps.losses import Reduction
-from hf_packing.training.trainers.samples import two_examples, two_rows
+from hf_packing.training.trainers.samples import two_examples, two_rows, with_padding
 
 #: The two runs have other shapes, and so other kernels and other rounding. A leak is far above this.
 _ALLOWANCE = 4
@@ -44,7 +44,10 @@ class SelfCheck:
         self.limit = _ALLOWANCE * running.tolerance_of(model, _PRECISIONS.get(trainer.accelerator.mixed_precision))
         has_positions = torch.is_tensor(batch.get(c.INPUT_IDS)) and batch.get(c.POSITION_IDS) is not None
         self.has_packs = self._on_any_rank(SEGMENT_IDS in batch or (has_positions and segments_of(batch).max() > 1))
+        self.is_users = has_users_loss(trainer)
         self.plain, self.ours = two_examples(batch) if self.has_packs else (two_rows(batch),) * 2
+        if self.is_users and not self.has_packs:
+            self.plain = self.ours = with_padding(self.ours)
         # One count for all runs, so that a loss which divides by it is no mean over its batch.
         self.step_items = None if step_items is None else torch.tensor(16, device=trainer.args.device)
         #: That of the prepared run, unless it could not be made.
@@ -156,6 +159,8 @@ class SelfCheck:
         found.append(states[real.to(states.device)] if real is not None and is_masked else states.flatten(0, -2))
         self.plain_states += found[len(self.plain_states) :]
         plain = self.plain_states[len(found) - 1]
+        if self.is_users and not self.has_packs and call.tree is not None:  # so that a small term which reads it shows
+            return torch.where(call.segments[..., None].to(states.device) > 0, states, 64 * states)
         if not self.has_packs or plain.numel() != states.numel():
             return states
         return torch.cat([plain[: len(plain) // 2] * 64, plain[len(plain) // 2 :]]).view(states.shape)

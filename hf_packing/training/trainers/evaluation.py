@@ -27,7 +27,7 @@ def evaluation_loop(
     if not isinstance(dataloader, Feed):
         return loop(dataloader, *arguments, **keywords)
     evaluation = _Evaluation(trainer, dataloader)
-    gather = partial(recursively_apply, evaluation.gather)
+    gather = partial(recursively_apply, partial(dataloader.options.ranks.join, trainer.accelerator.gather))
     with (
         setting(trainer, prediction_step=evaluation.step, gather_function=gather, preprocess_logits_for_metrics=None),
         # Each loss is then the mean over its own batch, with Trainer and with SFTTrainer.
@@ -88,16 +88,6 @@ class _Evaluation:
             self.items += items
             loss = _plain(loss).expand(examples).as_subclass(_ExampleLosses)
         return loss, logits, recursively_apply(_plain, labels)
-
-    def gather(self, rows: torch.Tensor) -> torch.Tensor:
-        """The ranks have different numbers of rows."""
-        ranks, rows = self.feed.options.ranks, torch.atleast_1d(rows)
-        if ranks.processes == 1:
-            return rows
-        counts = ranks.poll(len(rows))
-        padded = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *rows.shape[1:])])
-        of_ranks = self.trainer.accelerator.gather(padded).unflatten(0, (ranks.processes, max(counts)))
-        return torch.cat([each[:count] for each, count in zip(of_ranks[:: ranks.together], counts, strict=True)])
 
     def _by_example(self, logits: Any, labels: Any, layouts: dict[str, Layout]) -> tuple[Any, Any]:
         """The logits and the labels follow a pair's target, and a model's further outputs its source."""

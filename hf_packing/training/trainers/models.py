@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 import torch
 from transformers import PreTrainedModel, Trainer
 
-from hf_packing.compat.trainer import is_users
+from hf_packing.compat.trainer import has_users_loss, is_compiled
 from hf_packing.core.attributes import setting_all
 from hf_packing.core.errors import PackingError
 from hf_packing.training.isolation.behaviour import Sharing
@@ -50,9 +50,13 @@ class Models:
 
     def saving(self, is_on: bool) -> AbstractContextManager[None]:
         """Padded batches are changed only while this trainer runs, and only where its check holds."""
-        losses = (type(self.trainer).compute_loss, type(self.trainer).training_step)
-        is_trls = any(each.__module__.startswith("trl.") for each in losses) and not any(map(is_users, losses))
+        losses, is_own = (
+            (type(self.trainer).compute_loss, type(self.trainer).training_step),
+            has_users_loss(self.trainer),
+        )
+        is_trls = any(each.__module__.startswith("trl.") for each in losses) and not is_own
         common = {"skips_unused": is_on and self.may_save, "rows_begin_with_prompts": is_trls}
+        common["guards_padding"] = is_own and not is_compiled(self.trainer)
 
         def sharing(chosen: Sharing) -> Sharing:
             usual = Sharing.IN_ANY_BATCH if is_on else Sharing.IN_PACKS

@@ -3,8 +3,11 @@
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
+from accelerate.utils import recursively_apply
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import has_length
 
@@ -60,6 +63,13 @@ class Run(TrainerCallback):  # type: ignore[misc]
         if self.place and self.feed is not None and "loss" in logs:  # which every rank logs, at the end of a step
             logs.update(self._figures(self.feed, self.place.counts))
         log(logs, *more, **keywords)
+
+    def gathering(self) -> AbstractContextManager[None]:
+        """Around a batch. TRL gathers a value for each row, and takes it that all ranks have as many."""
+        loader, accelerator = self.place.loader if self.place else None, self.trainer.accelerator
+        if not isinstance(loader, ReshapedLoader) or not loader.is_uneven:
+            return nullcontext()
+        return setting(accelerator, gather=partial(recursively_apply, partial(loader.ranks.join, accelerator.gather)))
 
     def on_epoch_begin(self, *arguments: Any, **keywords: Any) -> None:
         if self.place is not None:

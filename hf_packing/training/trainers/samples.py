@@ -95,3 +95,20 @@ def two_rows(batch: Batch) -> Batch:
         return value[own, :width] if value.ndim > 1 else value[own]
 
     return {**batch, **{name: some(value) for name, value in sized.items()}}
+
+
+def with_padding(batch: Batch) -> Batch:
+    """A batch without any would not show whether a loss reads it. So its first row loses the last of its tokens."""
+    real = layout.padding_mask(batch)
+    if real is None or not real.all() or real.shape[1] < 4:
+        return batch
+    padded = {
+        name: batch[name].clone() for name in batch if "mask" in name or name == c.LABELS if _is_like(batch[name], real)
+    }
+    for name, values in padded.items():
+        values[0, -1] = c.IGNORE if name == c.LABELS else 0
+    return batch | padded
+
+
+def _is_like(value: Any, mask: torch.Tensor) -> bool:
+    return bool(torch.is_tensor(value) and value.shape == mask.shape)

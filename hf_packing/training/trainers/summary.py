@@ -1,21 +1,17 @@
 """What ``prepare`` will do to a trainer, in one line."""
 
+import torch
 from transformers import Trainer
 
 from hf_packing.compat.trainer import skips_compute_loss, trl_base
 from hf_packing.training.isolation.behaviour import Sharing
 from hf_packing.training.isolation.model_parts import config_of, is_classifier, unwrap
 from hf_packing.training.isolation.patching.install import installation_of
-from hf_packing.training.steps.step import Steps
+from hf_packing.training.steps.step import Steps, keeps_batches
 from hf_packing.training.trainers.models import Models
 
 #: On a trainer whose reference model was prepared before it was precomputed: whether the savings held there.
 PRECOMPUTED = "hf_packing_precomputed"
-
-
-def keeps_batches(reason: str, max_tokens: int | None) -> str:
-    unused = "" if max_tokens is None else f", so max_tokens={max_tokens} does not apply"
-    return f"the trainer's batches are kept{unused}: {reason}"
 
 
 def summary(trainer: Trainer, steps: Steps, models: Models) -> str:
@@ -32,7 +28,17 @@ def summary(trainer: Trainer, steps: Steps, models: Models) -> str:
         parts.append("the reference was precomputed in full: call hp.prepare on that model before you make the trainer")
     if any(trl_base(trainer, name) for name in ("ORPOTrainer", "CPOTrainer")):
         parts.append("the logged logits/* will differ, since they are means over the padding too")
+    if trainer.args.neftune_noise_alpha or _has_dropout(trainer.model):
+        parts.append("dropout and other noise are drawn anew, so the results are those of another seed")
     return "; ".join(parts)
+
+
+def _has_dropout(model: torch.nn.Module) -> bool:
+    rates = (
+        each.p if isinstance(each, torch.nn.Dropout) else getattr(each, "attention_dropout", 0)
+        for each in model.modules()
+    )
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
 def _savings(trainer: Trainer, models: Models) -> str:

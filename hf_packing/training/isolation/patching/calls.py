@@ -14,7 +14,7 @@ from hf_packing.core.errors import IsolationError, SetupError
 from hf_packing.training.batches.layout import SEGMENT_IDS, Batch, padding_mask
 from hf_packing.training.isolation.attention.dispatch import Call, current_call, running
 from hf_packing.training.isolation.attention.kernels import FLASH_ARGUMENTS
-from hf_packing.training.isolation.behaviour import Method
+from hf_packing.training.isolation.behaviour import Method, Options
 from hf_packing.training.isolation.groups import PaddedGroups, call_in_groups, groups_for, join_outputs
 from hf_packing.training.isolation.patching.forwards import Forward, without
 from hf_packing.training.isolation.patching.layers import CALL, ROW_LENGTHS, has_neftune, rotary_layers_in, with_noise
@@ -75,7 +75,7 @@ class Calls:
         if self.tokens is not None and inputs.get(c.INPUT_IDS) is not None and not compiling_one_graph():
             self._count(inputs[c.INPUT_IDS], call)
         run = partial(self._run, is_backbone, module, forward, call=call)
-        outputs = run(inputs) if call.tree is None else _run_on_tree(run, inputs, call)
+        outputs = run(inputs) if call.tree is None else _run_on_tree(run, inputs, call, self.triage.options)
         if self.observer is not None and getattr(outputs, "last_hidden_state", None) is not None:
             outputs["last_hidden_state"] = self.observer(outputs.last_hidden_state, real, call)
         if call.head_places is not None:
@@ -123,12 +123,28 @@ class Calls:
         return outputs.to_tuple() if inputs.get("return_dict") is False else outputs
 
 
-def _run_on_tree(run: Forward, inputs: Batch, call: Call) -> Any:
+def _run_on_tree(run: Forward, inputs: Batch, call: Call, options: Options) -> Any:
     tree: Any = call.tree
     per_token = (c.INPUT_IDS, "inputs_embeds", ROW_LENGTHS)
     nodes = {name: tree.compress(inputs[name]) for name in per_token if inputs.get(name) is not None}
     nodes[c.POSITION_IDS] = tree.compress(call.positions)
     # Given a mask, transformers does not take the jumps in these positions for the starts of examples.
     nodes[c.ATTENTION_MASK] = torch.ones_like(nodes[c.POSITION_IDS])
-    outputs = join_outputs([run(without(inputs, *FLASH_ARGUMENTS, "return_dict") | nodes)], [(1, len(tree))], tree.join)
+
+    def join(parts: list[torch.Tensor]) -> torch.Tensor:
+        joined: torch.Tensor = tree.join(parts)
+        if options.guards_padding and joined.requires_grad and not call.has_packs:
+            joined.register_hook(partial(_refuse_gradient, call.segments == 0))
+        return joined
+
+    outputs = join_outputs([run(without(inputs, *FLASH_ARGUMENTS, "return_dict") | nodes)], [(1, len(tree))], join)
     return outputs.to_tuple() if inputs.get("return_dict") is False else outputs
+
+
+def _refuse_gradient(is_padding: torch.Tensor, gradient: torch.Tensor | None) -> None:
+    """An overflow in half precision spreads NaN to the padding too, and is no sign of this."""
+    if gradient is not None and gradient[is_padding.to(gradient.device)].nan_to_num(0, 0, 0).any():
+        raise IsolationError(
+            "this trainer's loss has begun to read the outputs at the padding, which a prepared model leaves out: "
+            "multiply it by attention_mask, or train without hp.prepare"
+        )
