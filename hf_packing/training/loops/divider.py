@@ -56,7 +56,7 @@ class Divider:
             must_share = SEGMENT_IDS in batch and len(numbers) > 1 and tokens[numbers].sum() > budget
             arguments = {**batch, LOSS_SCALE: scale, **({MUST_SHARE: True} if must_share else {})}
             passes.append(Pass(arguments, float(examples[numbers].sum() * ranks.count / examples.sum())))
-            if not self.is_ours and len(numbers) > 1 and np.prod(np.shape(batch.get(c.INPUT_IDS))) > budget:
+            if not self.is_ours and len(numbers) > 1 and np.prod(np.shape(batch.get(c.INPUT_IDS, 0))) > budget:
                 warnings.warn(_PADS_FURTHER, stacklevel=2)
         return passes
 

@@ -54,9 +54,13 @@ class Pass(dict[str, Any]):
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self else default  # noqa: SIM401
 
+    def items(self) -> Any:
+        self.fate.add(_SCALED)  # what becomes of a copy cannot be seen
+        return super().items()
+
     def to(self, device: "torch.device | str | int | None", non_blocking: bool = False) -> "Pass":
-        tensors = {name: value for name, value in self.items() if torch.is_tensor(value)}
-        moved = {name: value.to(device, non_blocking=non_blocking) for name, value in tensors.items()}
+        tensors = [(name, value) for name, value in super().items() if torch.is_tensor(value)]
+        moved = {name: value.to(device, non_blocking=non_blocking) for name, value in tensors}
         return Pass(self | moved, self._example_scale, self.fate)
 
 

@@ -34,11 +34,8 @@ class Step:
     def __init__(
         self, passes: list[Pass], on_use: Callable[[], None], device: Any = None, non_blocking: bool = False
     ) -> None:
-        self._passes, self._on_use, self._move = (
-            passes,
-            on_use,
-            partial(Pass.to, device=device, non_blocking=non_blocking),
-        )
+        self._passes, self._on_use = passes, on_use
+        self._move = partial(Pass.to, device=device, non_blocking=non_blocking)
 
     def __len__(self) -> int:
         return len(self._passes)
