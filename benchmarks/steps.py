@@ -21,6 +21,7 @@ from trainees import DEVICE, VOCABULARY, add_model_options, encoded_chats, peak_
 from transformers import AutoTokenizer, PrinterCallback, Trainer, TrainerCallback
 
 import hf_packing as hp
+from hf_packing.planning.prefixes import distinct_tokens
 from hf_packing.training.steps.step import Steps
 
 CASES = ("dialogues", "dropout", "questions", "sft")
@@ -29,6 +30,7 @@ options.add_argument("--cases", nargs="*", default=CASES, choices=CASES)
 options.add_argument("--dialogues", nargs="*", help="chats of several turns, as GRPO's prompts: files or Hub names")
 options.add_argument("--questions", nargs="*", help="chats of one turn, as GRPO's prompts")
 options.add_argument("--chats", nargs="*", help="for SFT")
+options.add_argument("--max-completion-length", type=int, default=trl.GRPOConfig.max_completion_length)
 options.add_argument("--steps", type=int, default=3)
 add_model_options(options)
 args = options.parse_args()
@@ -49,12 +51,15 @@ class Run(TrainerCallback):
     def __init__(self, trainer: Trainer) -> None:
         self.seconds: Counter[str] = Counter()
         self.passes: list[int] = []
+        #: The tokens of GRPO's steps, with each prefix counted once. No division computes fewer.
+        self.distinct = 0
         weights = [weight for weight in trainer.model.parameters() if weight.requires_grad]
         before = torch.cat([weight.detach().flatten().float().cpu() for weight in weights])
         trainer.model.get_input_embeddings().register_forward_pre_hook(self.count)
         trainer.add_callback(self), trainer.remove_callback(PrinterCallback)
         if isinstance(trainer, trl.GRPOTrainer):
-            trainer._generate_and_score_completions = self.timing("generating", trainer._generate_and_score_completions)
+            generate = partial(self.counting_distinct, trainer._generate_and_score_completions)
+            trainer._generate_and_score_completions = self.timing("generating", generate)
         with mock.patch.object(Steps, "_divide", self.timing("planning", Steps._divide)):
             self.timing("all", trainer.train)()
         self.seconds["passes"] -= self.seconds["generating"]
@@ -67,6 +72,12 @@ class Run(TrainerCallback):
             return result
 
         return timed
+
+    def counting_distinct(self, generate: Callable[..., Any], prompts: Any) -> Any:
+        batch = generate(prompts)
+        ids, mask = (torch.cat([batch[f"prompt_{name}"], batch[f"completion_{name}"]], 1) for name in ("ids", "mask"))
+        self.distinct += distinct_tokens([row[real > 0].cpu().numpy() for row, real in zip(ids, mask, strict=True)])
+        return batch
 
     def count(self, module: torch.nn.Module, ids: tuple[torch.Tensor]) -> None:
         self.passes += [ids[0].numel()] if torch.is_grad_enabled() else []
@@ -87,7 +98,7 @@ def grpo(places: list[str] | None, dropout: float | None, noise_seed: int = 0) -
     chats = rng.sample(list(load_chats(places)["messages"]), 400)
     lengths = [len(tokenizer(chat[-1]["content"]).input_ids) for chat in chats]
     model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: ids[0] % VOCABULARY)
-    generate = model.generate
+    generate, model.generation_config.use_cache = model.generate, True  # as in a released model
 
     def generate_to_lengths(input_ids: torch.Tensor, **keywords: Any) -> torch.Tensor:
         ends = input_ids.shape[1] + torch.tensor(rng.choices(lengths, k=len(input_ids)), device=DEVICE)
@@ -106,7 +117,12 @@ def grpo(places: list[str] | None, dropout: float | None, noise_seed: int = 0) -
 
     model.generate = generate_to_lengths
     lora = None if dropout is None else LoraConfig("CAUSAL_LM", target_modules="all-linear", lora_dropout=dropout)
-    arguments = trl.GRPOConfig(tempfile.mkdtemp(), per_device_train_batch_size=8, num_generations=8, **SETTINGS)
+    sizes = {
+        "per_device_train_batch_size": 8,
+        "num_generations": 8,
+        "max_completion_length": args.max_completion_length,
+    }
+    arguments = trl.GRPOConfig(tempfile.mkdtemp(), **sizes, **SETTINGS)
     prompts = Dataset.from_list([{"prompt": chat[:-1]} for chat in chats])
     return trl.GRPOTrainer(model, reward, arguments, prompts, processing_class=tokenizer, peft_config=lora)
 
@@ -122,9 +138,10 @@ def compare(name: str, make: Callable[..., Trainer], has_noise: bool = False) ->
     distance += f" (TRL with other noise: {Run(make(noise_seed=1)).distance(before)})" if has_noise else ""
 
     def figure(first: float, second: float) -> str:
-        return f"{first:,.0f} to {second:,.0f} ({first / second:.2f}x)"
+        return f"{round(first, 1):,} to {round(second, 1):,} ({first / second:.2f}x)"
 
     counts = [figure(total(before.passes), total(after.passes)) for total in (len, sum)]
+    counts.append(after.distinct or "")
     times = [figure(before.seconds[part], after.seconds[part]) for part in ("passes", "all")]
     return [name, *counts, *times, f"{after.seconds['planning'] / after.seconds['passes']:.2%}", distance]
 
@@ -143,6 +160,15 @@ if "sft" in args.cases:
     for is_on in (True, False):
         trainers = (change(sft(chats, activation_checkpointing=is_on)) for change in (lambda same: same, hp.prepare))
         memory.append(["on" if is_on else "off", *(round(peak_megabytes(partial(Run, each))) for each in trainers)])
-header = ["Case", "Passes", "Their tokens", "Their seconds", "Seconds of the run", "Planning, of the passes' time"]
+header = [
+    "Case",
+    "Passes",
+    "Their tokens",
+    "Distinct",
+    "Their seconds",
+    "Seconds of the run",
+    "Planning, of the passes' time",
+]
 print_table([*header, "The weights' change differs by"], table)
-print_table(["SFT's checkpointing", "Peak MB", "Prepared"], memory)
+if memory:
+    print_table(["SFT's checkpointing", "Peak MB", "Prepared"], memory)
