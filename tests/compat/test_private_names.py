@@ -3,6 +3,7 @@
 import ast
 import pkgutil
 from pathlib import Path
+from types import SimpleNamespace
 
 from datasets import Dataset
 from helpers import CHATML, chat, run_python
@@ -118,6 +119,13 @@ def test_which_checkpointing_a_model_uses():
     for reentrant in (True, False):
         model.activation_checkpointing_enable({"use_reentrant": reentrant})
         assert internals.checkpoints_reentrantly(model) == reentrant
+
+
+def test_how_a_trainer_holds_back_the_gradients_of_a_model_that_transformers_has_sharded():
+    from transformers import Trainer, trainer
+
+    assert callable(Trainer._defer_fsdp_gradient_reduction)
+    assert trainer.is_fsdp_managed_module(SimpleNamespace(_is_fsdp_managed_module=True))
 
 
 def test_a_replica_is_known_as_one():

@@ -28,9 +28,8 @@ class Models:
     def prepare(self, is_needed: bool) -> None:
         """Where the rows can do without, a model that cannot be prepared is left as it is."""
         policy = unwrap(self.trainer.model)
-        held = {unwrap(model): model for model in self._held() if unwrap(model) is not policy} | {
-            policy: self.trainer.model
-        }
+        held = {unwrap(model): model for model in self._held() if unwrap(model) is not policy}
+        held[policy] = self.trainer.model
         self.refusals = {inner: self.refusals.get(inner) for inner in held if isinstance(inner, PreTrainedModel)}
         for inner in [inner for inner, refusal in self.refusals.items() if refusal is None]:
             try:
@@ -50,13 +49,13 @@ class Models:
 
     def saving(self, is_on: bool) -> AbstractContextManager[None]:
         """Padded batches are changed only while this trainer runs, and only where its check holds."""
-        losses, is_own = (
-            (type(self.trainer).compute_loss, type(self.trainer).training_step),
-            has_users_loss(self.trainer),
-        )
-        is_trls = any(each.__module__.startswith("trl.") for each in losses) and not is_own
-        common = {"skips_unused": is_on and self.may_save, "rows_begin_with_prompts": is_trls}
-        common["guards_padding"] = is_own and not is_compiled(self.trainer)
+        trainer, is_own = self.trainer, has_users_loss(self.trainer)
+        is_trls = type(trainer).compute_loss.__module__.startswith("trl.") and trainer.label_smoother is None
+        common = {
+            "skips_unused": is_on and self.may_save,
+            "rows_begin_with_prompts": is_trls and not is_own,
+            "guards_padding": is_own and not is_compiled(trainer),
+        }
 
         def sharing(chosen: Sharing) -> Sharing:
             usual = Sharing.IN_ANY_BATCH if is_on else Sharing.IN_PACKS
