@@ -19,8 +19,8 @@ from hf_packing.core.errors import SetupError
 from hf_packing.training.batches.layout import Batch
 from hf_packing.training.feeds.ranks import Ranks
 from hf_packing.training.isolation.behaviour import Method
-from hf_packing.training.isolation.patching.calls import COMPUTED, GIVEN
 from hf_packing.training.isolation.patching.install import Installation, installation_of
+from hf_packing.training.isolation.patching.triage import COMPUTED, GIVEN
 from hf_packing.training.steps.division import Division, Offer, divide
 from hf_packing.training.steps.losses import Loss, loss_of
 from hf_packing.training.steps.offers import Collected, Facts, Offering

@@ -154,7 +154,7 @@ class TrainerAdapter:
             self.models.saving(True in self.checked_modes),
             setting(self, share=self.shares.get(id(inputs), 1.0)),
             self.run.gathering(),
-            setting_all([(policy.calls, {"tokens": self.steps.tokens})] if policy and policy.calls else []),
+            setting_all([(policy.calls.triage, {"tokens": self.steps.tokens})] if policy and policy.calls else []),
         ):
             if self.steps.takes(inputs):
                 return self.steps.training_step(run, isinstance(inputs, IdleBatch), self.models.installations)

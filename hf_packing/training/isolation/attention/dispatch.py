@@ -42,6 +42,8 @@ class Call:
         self.head_places: torch.Tensor | None = None
         #: Whether it has reached the first module beneath the head.
         self.is_past_head = False
+        #: Whether its tokens are in a trainer's logs.
+        self.is_counted = False
 
     @cached_property
     def layout(self) -> Layout:

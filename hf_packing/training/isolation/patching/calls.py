@@ -1,6 +1,5 @@
 """What a prepared decoder or encoder does with a call: keep its examples apart, or run its tree of prefixes."""
 
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from hf_packing.compat.torch import compiling_one_graph
 from hf_packing.core import columns as c
 from hf_packing.core.errors import IsolationError, SetupError
 from hf_packing.training.batches.layout import SEGMENT_IDS, Batch, padding_mask
@@ -22,7 +20,6 @@ from hf_packing.training.isolation.patching.losses import HeadLoss
 from hf_packing.training.isolation.patching.triage import Triage, has_own_mask
 
 _BOUNDARIES = (*FLASH_ARGUMENTS, "seq_idx")
-GIVEN, COMPUTED = "given", "computed"
 
 
 class Calls:
@@ -33,8 +30,6 @@ class Calls:
         self.loss = loss
         #: For a trainer's check: it is given each call's hidden states and mask, and returns those that the head gets.
         self.observer: Callable[[torch.Tensor, torch.Tensor | None, Call], torch.Tensor] | None = None
-        #: For a trainer's logs: the tokens that calls with gradients were ``GIVEN``, and those that they ``COMPUTED``.
-        self.tokens: Counter[str] | None = None
 
     def run_head(self, module: PreTrainedModel, forward: Forward, inputs: Batch) -> Any:
         call = self._outer_call() or self.triage.call_for(module, inputs)
@@ -72,8 +67,8 @@ class Calls:
             width = torch.full(call.layout.shape, call.layout.shape[1])
             inputs[ROW_LENGTHS] = call.layout.example_lengths() if call.has_packs else width
             forward = partial(with_noise, module, forward)
-        if self.tokens is not None and inputs.get(c.INPUT_IDS) is not None and not compiling_one_graph():
-            self._count(inputs[c.INPUT_IDS], call)
+        if not torch.compiler.is_compiling() and call.method == Method.LAYERS and inputs.get(c.INPUT_IDS) is not None:
+            self.triage.count(call, inputs[c.INPUT_IDS].numel())
         run = partial(self._run, is_backbone, module, forward, call=call)
         outputs = run(inputs) if call.tree is None else _run_on_tree(run, inputs, call, self.triage.options)
         if self.observer is not None and getattr(outputs, "last_hidden_state", None) is not None:
@@ -82,11 +77,6 @@ class Calls:
             states = outputs.last_hidden_state.flatten(0, 1)
             outputs["last_hidden_state"] = states.index_select(0, call.head_places.to(states.device))[None]
         return outputs
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _count(self, ids: torch.Tensor, call: Call) -> None:
-        if self.tokens is not None and torch.is_grad_enabled():
-            self.tokens.update({GIVEN: ids.numel(), COMPUTED: ids.numel() if call.tree is None else len(call.tree)})
 
     def _run(self, is_backbone: bool, module: Any, forward: Forward, inputs: Batch, call: Call) -> Any:
         if call.segments is None:
@@ -114,8 +104,7 @@ class Calls:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _run_on_rows(self, backbone: PreTrainedModel, forward: Forward, inputs: Batch, call: Call) -> Any:
         groups = PaddedGroups(call.layout, groups_for(backbone, call.layout, call.method))
-        if self.tokens is not None and torch.is_grad_enabled():
-            self.tokens[COMPUTED] += sum(each.numel() for each in groups.tokens) - call.segments.numel()
+        self.triage.count(call, call.segments.numel(), sum(each.numel() for each in groups.tokens))
         rows = without(inputs, c.POSITION_IDS, c.ATTENTION_MASK, *_BOUNDARIES, "return_dict")
         with_mask = call.method == Method.PADDED and not self.triage.behaviour.causal
         with running(Call(call.config)):

@@ -1,5 +1,7 @@
 """Telling how a call of a prepared model is run: as packs, as a tree of its prefixes, or as it came."""
 
+from collections import Counter
+
 import torch
 from transformers import AttentionMaskInterface, PreTrainedModel
 
@@ -24,6 +26,7 @@ _KNOWN |= {"use_cache", "return_dict", "logits_to_keep", "output_hidden_states",
 _KNOWN |= {"output_attentions"}  # if true, it needs whole rows, which rules a tree out
 _KNOWN |= {"fused_lm_head", "router_aux_loss_coef", "support_ids", "score_ids", "margin"}  # TRL's
 _CACHES = ("cache", "past_key_values", "cache_params")
+GIVEN, COMPUTED = "given", "computed"
 _MASK_BUILDERS = AttentionMaskInterface()
 LOST_BOUNDARIES = (
     "these input_ids are packs, but the call has lost their boundaries, so the examples would see each other: "
@@ -43,6 +46,8 @@ class Triage:
         self.is_classifier = is_classifier(path[0])
         self.first_position = first_position(self.config, behaviour.counts_from_padding)
         self.rope_limit = rope_limit(self.config)
+        #: For a trainer's logs: the tokens that calls with gradients were ``GIVEN``, and those that they ``COMPUTED``.
+        self.tokens: Counter[str] | None = None
 
     def call_for(self, module: PreTrainedModel, inputs: Batch) -> Call:
         """Takes the mark off the ids in ``inputs``."""
@@ -72,6 +77,12 @@ class Triage:
     def takes_trees(self) -> bool:
         """Whether a call with the usual arguments can be run as a tree."""
         return self._may_share({c.INPUT_IDS: True})
+
+    def count(self, call: Call, given: int, computed: int | None = None) -> None:
+        """Once for each call. A compiled model counts only where it has left its graph anyway."""
+        if self.tokens is not None and torch.is_grad_enabled() and not call.is_counted:
+            self.tokens.update({GIVEN: given, COMPUTED: given if computed is None else computed})
+        call.is_counted = True
 
     def _call_on_packs(self, module: PreTrainedModel, inputs: Batch, is_marked: bool) -> Call | None:
         segments, positions = inputs.get(SEGMENT_IDS), inputs.get(c.POSITION_IDS)
@@ -162,7 +173,9 @@ class Triage:
             positions = self.first_position + torch.arange(real.shape[1], device=real.device)
         call = Call(self.config, real.long(), positions.expand(real.shape))
         call.tree = self._tree_for(call, ids)
-        return None if call.tree is None else call
+        call = call if call.tree is not None else Call(self.config)
+        call.is_counted = True
+        return call
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _call_in_groups(self, inputs: Batch) -> Call | None:
@@ -188,6 +201,11 @@ class Triage:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _tree_for(self, call: Call, ids: torch.Tensor) -> PrefixTree | None:
+        tree = self._best_tree(call, ids)
+        self.count(call, ids.numel(), None if tree is None else len(tree))
+        return tree
+
+    def _best_tree(self, call: Call, ids: torch.Tensor) -> PrefixTree | None:
         """None if the batch is better run as it is."""
         tokens, positions = [tensor.cpu().numpy().ravel() for tensor in (ids, call.positions)]
         if self.rope_limit is not None and positions.max() >= self.rope_limit:  # a prefix then depends on what follows
