@@ -37,6 +37,8 @@ class Passes:
     compute_loss: Callable[..., torch.Tensor]
     backward: Callable[[torch.Tensor], None]
     batches: Sequence[Collected]
+    #: The tokens of the passes that have been made, with their padding.
+    slots: int = 0
 
     def run_as_given(self) -> torch.Tensor:
         """Returns this rank's part of the step's loss, as the others do."""
@@ -57,7 +59,7 @@ class Passes:
             units = (
                 [_reweighted(unit, weight) for unit in each.contents] if offering.can_weigh_tokens else each.contents
             )
-            batch, counts_for_nothing = self.batch(units, offering), each.is_idle or not items
+            batch, counts_for_nothing = self._batch(units, offering), each.is_idle or not items
             with (
                 self._pass(each is division.passes[-1], counts_for_nothing),
                 _within(division, offering, batch),
@@ -72,7 +74,7 @@ class Passes:
         found: dict[int, list[Record]] = {}
         alone = dict.fromkeys(("gather", "gather_for_metrics", "reduce"), lambda value, *more, **options: value)
         for each in division.passes:
-            batch, rows = self.batch(each.contents, offering), offering.loss.columns.rows
+            batch, rows = self._batch(each.contents, offering), offering.loss.columns.rows
             loss_with = partial(self.loss, batch=batch, step_items=None)
             with self._pass(each is division.passes[-1], False), _within(division, offering, batch):
                 with without_metrics(self.trainer), setting(self.trainer.accelerator, **alone):
@@ -83,13 +85,14 @@ class Passes:
                 found[number] = records[place :: len(each.contents)]
         return Recorded(self, division.bring_home(found), records[0])
 
-    def batch(self, units: Sequence[Unit], offering: Offering) -> Batch:
+    def _batch(self, units: Sequence[Unit], offering: Offering) -> Batch:
         config = config_of(self.trainer.model).get_text_config()
         first = first_position(config, offering.policy.behaviour.counts_from_padding)
         batch = join(units, offering.loss.columns, getattr(config, "pad_token_id", None) or 0, first)
         if offering.loss.mean == Mean.GENERATED_TOKENS:
             batch[STEP_ITEMS] = torch.ones(())
         batch |= {"use_cache": False} if "use_cache" in self.batches[0].batch else {}
+        self.slots += offering.slots(batch)
         return on_device(self.trainer, batch)
 
     def loss(self, model: Any, batch: Batch, step_items: Any) -> torch.Tensor:

@@ -19,6 +19,7 @@ from hf_packing.core.errors import SetupError
 from hf_packing.training.batches.layout import Batch
 from hf_packing.training.feeds.ranks import Ranks
 from hf_packing.training.isolation.behaviour import Method
+from hf_packing.training.isolation.model_parts import has_peers
 from hf_packing.training.isolation.patching.install import Installation, installation_of
 from hf_packing.training.isolation.patching.triage import COMPUTED, GIVEN
 from hf_packing.training.steps.division import Division, Offer, divide
@@ -30,11 +31,14 @@ from hf_packing.training.steps.units import Indivisible, Unit
 _OTHER_GRADIENTS = "on other batches its loss had other gradients"
 
 
-def ranks_of(trainer: Trainer) -> Ranks:
+def ranks_of(trainer: Trainer, together: int | None = None) -> Ranks:
     """Ranks that cannot talk through ``torch.distributed``, as on XLA, are each alone."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return Ranks()
-    return Ranks(trainer.args.process_index, trainer.args.world_size, trainer.get_tp_size())
+    arguments = trainer.args
+    return (
+        Ranks(arguments.process_index, arguments.world_size, together or trainer.get_tp_size())
+        if has_peers()
+        else Ranks()
+    )
 
 
 def keeps_batches(reason: str, max_tokens: int | None) -> str:
@@ -147,9 +151,7 @@ class Steps:
         loss = self._run_division(passes, division, counts, offering)
         self.tokens[GIVEN] = given
         if offering.policy.calls is None:  # an encoder-decoder does not count for itself
-            self.tokens[COMPUTED] += sum(
-                offering.slots(passes.batch(each.contents, offering)) for each in division.passes
-            )
+            self.tokens[COMPUTED] += passes.slots
         return loss
 
     def _divide(self, offering: Offering, passes: Passes) -> tuple[Division | None, list[int]]:

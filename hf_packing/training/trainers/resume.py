@@ -26,10 +26,10 @@ from hf_packing.stored.checkpoint import (
 from hf_packing.stored.migrations import Stored
 from hf_packing.training.feeds.dataset_feed import STORED_EPOCH, DatasetFeed
 from hf_packing.training.feeds.feed import Feed
-from hf_packing.training.feeds.ranks import Ranks
 from hf_packing.training.feeds.reshaped_loader import ReshapedLoader
 from hf_packing.training.feeds.step_shape import StepShape
 from hf_packing.training.feeds.stream_feed import StreamFeed
+from hf_packing.training.steps.step import ranks_of
 from hf_packing.training.trainers.saved_data import SavedData, damage_reported
 
 _ONLY_THE_MODEL = "it was saved with save_only_model=True"
@@ -44,10 +44,9 @@ class DataPlace:
     def __init__(self, trainer: Trainer, loader: Any, checkpoint: str | None) -> None:
         self.trainer, self.loader, self.checkpoint = trainer, loader, checkpoint
         self.feed = loader if isinstance(loader, Feed) else None
-        arguments, can_talk = trainer.args, torch.distributed.is_available() and torch.distributed.is_initialized()
         together = trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size()
-        self._ranks = Ranks(arguments.process_index, arguments.world_size, together) if can_talk else Ranks()
-        self._first = self._shape = self._shape_now(arguments.world_size // together)
+        self._ranks = ranks_of(trainer, together)
+        self._first = self._shape = self._shape_now(trainer.args.world_size // together)
         batches = batch_sampler_of(loader)
         #: The trainer's own batch sampler. That of GRPO, whose batches are those of a generation, does not count.
         self._batches: Any = batches if batches is not None and batches.batch_size == self._shape.batch_size else None
@@ -55,7 +54,7 @@ class DataPlace:
         #: Its state when this epoch began, and that in the checkpoint.
         self._epoch_state: str | None = None
         self._saved_state: str | None = None
-        if checkpoint is not None and not arguments.ignore_data_skip:
+        if checkpoint is not None and not trainer.args.ignore_data_skip:
             with damage_reported(Path(checkpoint, feed_state_name("*"))):
                 self._load(SavedData(Path(checkpoint), self._ranks))
         self.note_step()
