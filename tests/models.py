@@ -23,6 +23,7 @@ BART = {
 }
 MAMBA = {"num_heads": 8, "head_dim": 8, "n_groups": 1, "state_size": 8, "chunk_size": 8}
 LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+LATENT = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
 CONFIGS = {
     "llama": LLAMA,
     "qwen2": LLAMA,
@@ -41,6 +42,7 @@ CONFIGS = {
     "gpt_oss": {**LLAMA, "head_dim": 16, "sliding_window": 4, "num_local_experts": 4, "num_experts_per_tok": 2},
     "mixtral": {**LLAMA, "num_local_experts": 4, "num_experts_per_tok": 2},
     "gemma2": {**LLAMA, "head_dim": 16, "sliding_window": 4, "attn_logit_softcapping": 1.0},
+    "deepseek_v3": {**LLAMA, **LATENT},
     "lfm2": {**LLAMA, "layer_types": ["conv", "full_attention"]},
     "mamba2": {"vocab_size": 100, "hidden_size": 32, "num_hidden_layers": 2, **MAMBA},
     "qwen3_5_text": {**LLAMA, **LINEAR, "head_dim": 16, "layer_types": ["linear_attention", "full_attention"]},

@@ -1,9 +1,11 @@
 """The private names of torch that this library uses. ``tests/compat`` pins them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 #: For the torch format of a stream. Only `training/` and this file import torch.
 from_numpy = torch.from_numpy
@@ -26,6 +28,18 @@ def forget_replica_step(module: torch.nn.Module) -> None:
 
 def is_replica(module: torch.nn.Module) -> bool:
     return bool(getattr(module, "_is_replica", False))
+
+
+def edits_of(tensor: torch.Tensor) -> int:
+    """How often it has been changed in place."""
+    return int(tensor._version)
+
+
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    """For work that is done only once, inside a layer that may be checkpointed and then replayed without it."""
+    with _disable_current_modes(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach):
+        yield
 
 
 def compiling_one_graph() -> bool:

@@ -9,7 +9,8 @@ import torch
 
 from hf_packing.core import columns as c
 from hf_packing.core.errors import IsolationError
-from hf_packing.core.ragged import Ints, ranges
+from hf_packing.core.ragged import Ints, offsets_of, ranges
+from hf_packing.training.batches.transfers import to_host
 
 Row = Mapping[str, Any]
 #: The arguments of a model's ``forward``: tensors, and a few numbers and flags.
@@ -31,19 +32,32 @@ class Layout:
 
     @classmethod
     def of(cls, segments: torch.Tensor) -> "Layout":
-        numbers = segments.cpu().numpy()
+        numbers = to_host([segments])[0].numpy()
         starts = np.flatnonzero(np.diff(numbers, prepend=-1))
         lengths = np.diff(starts, append=numbers.size)
         is_real = numbers.ravel()[starts] > 0
         return cls(numbers.shape, starts[is_real], lengths[is_real])
 
+    @classmethod
+    def of_one_row(cls, lengths: Ints) -> "Layout":
+        return cls((1, int(lengths.sum())), offsets_of(lengths)[:-1], lengths)
+
+    @classmethod
+    def of_whole_rows(cls, rows: int, width: int) -> "Layout":
+        return cls((rows, width), np.arange(rows) * width, np.full(rows, width))
+
+    @property
+    def size(self) -> int:
+        """The tokens of the batch, with its padding."""
+        return self.shape[0] * self.shape[1]
+
     def lengths_with_padding(self) -> Ints:
         """For a kernel whose boundaries must cover every token: each run of padding counts as an example."""
-        return np.diff(np.unique([0, *self.starts, *(self.starts + self.lengths), self.shape[0] * self.shape[1]]))
+        return np.diff(np.unique(np.r_[0, self.starts, self.starts + self.lengths, self.size]))
 
     def per_token(self, values: Ints, padding: int = 0) -> torch.Tensor:
         """From a value for each real token to a tensor in the batch's shape."""
-        spread = np.full(self.shape[0] * self.shape[1], padding, np.int64)
+        spread = np.full(self.size, padding, np.int64)
         spread[ranges(self.starts, self.lengths)] = values
         return torch.from_numpy(spread).view(self.shape)
 

@@ -9,6 +9,7 @@ from hf_packing.core import columns as c
 from hf_packing.core.errors import DataError
 from hf_packing.core.ragged import Numbers
 from hf_packing.training.batches.layout import TARGET_SEGMENT_IDS, Batch, Layout, Row, has_token_labels, segments_of
+from hf_packing.training.batches.transfers import Indices, to_host
 
 #: One example's columns.
 Arrays = dict[str, Numbers]
@@ -83,11 +84,13 @@ def example_logprobs(logits: torch.Tensor, batch: Row) -> torch.Tensor:
         raise DataError(
             f"example_logprobs needs labels for each position of the logits, which are {tuple(logits.shape)}"
         )
-    labels = batch[c.LABELS].as_subclass(torch.Tensor).to(logits.device)
-    layout = Layout.of(segments_of(batch, c.LABELS))
-    numbers = layout.per_token(np.repeat(np.arange(len(layout.lengths)), layout.lengths), -1).to(logits.device)
-    if TARGET_SEGMENT_IDS not in batch:  # each position predicts the next label
-        logits, labels, numbers = logits[:, :-1], labels[:, 1:], numbers[:, 1:]
+    on_host, segments = to_host([batch[c.LABELS], segments_of(batch, c.LABELS)])
+    labels, layout, shift = on_host.numpy(), Layout.of(segments), int(TARGET_SEGMENT_IDS not in batch)
+    numbers = layout.per_token(np.repeat(np.arange(len(layout.lengths)), layout.lengths), -1).numpy()
     is_trained = (labels != c.IGNORE) & (numbers >= 0)
-    losses = torch.nn.functional.cross_entropy(logits[is_trained].float(), labels[is_trained], reduction="none")
-    return losses.new_zeros(len(layout.lengths)).index_add(0, numbers[is_trained], -losses)
+    is_trained[:, :shift] = False  # each position of a causal model predicts the next label
+    indices = Indices(np.flatnonzero(is_trained) - shift, labels[is_trained], numbers[is_trained])
+    places, targets, examples = indices.on(logits.device)
+    chosen = logits.flatten(0, 1).index_select(0, places).float()
+    losses = torch.nn.functional.cross_entropy(chosen, targets, reduction="none")
+    return losses.new_zeros(len(layout.lengths)).index_add(0, examples, -losses)

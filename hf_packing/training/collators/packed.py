@@ -41,9 +41,9 @@ from hf_packing.training.collators.rows import (
     refuse_lost_boundaries,
 )
 from hf_packing.training.isolation import model_parts as parts
-from hf_packing.training.isolation.attention.kernels import flash_arguments
+from hf_packing.training.isolation.attention.spans import flash_arguments
 from hf_packing.training.isolation.behaviour import Method
-from hf_packing.training.isolation.patching.layers import mixers_in
+from hf_packing.training.isolation.patching.mixers import mixers_in
 from hf_packing.training.isolation.patching.pairs import decoder_inputs, decoder_start
 from hf_packing.training.isolation.prepare import checked_behaviour, prepare_model, without_weights
 

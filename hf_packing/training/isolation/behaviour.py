@@ -54,7 +54,7 @@ class Options:
     rows_begin_with_prompts: bool = False
     #: The loss is not known, so a gradient at padding that was left out is looked for, and refused.
     guards_padding: bool = False
-    #: A tree of prefixes is used if it leaves out this share of the tokens. Below it, gathering costs what is saved.
-    least_saving: float = 0.05
+    #: A tree of prefixes is used even where its gathering costs more than it saves.
+    saves_at_any_cost: bool = False
     #: For a comparison: the model runs every batch as if it were not prepared, except that it applies loss weights.
     is_bypassed: bool = False

@@ -1,6 +1,7 @@
 """Running a module on one padded row for each example, in groups of like length, and putting its outputs back."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ from transformers import PreTrainedModel
 from hf_packing.compat.transformers import checkpoints_reentrantly
 from hf_packing.core import columns as c
 from hf_packing.core.errors import IsolationError
-from hf_packing.core.ragged import Ints, ranges
+from hf_packing.core.ragged import Flags, Ints, ranges
 from hf_packing.planning.like_lengths import like_lengths
 from hf_packing.training.batches.layout import Batch, Layout
+from hf_packing.training.batches.transfers import Indices
 from hf_packing.training.isolation.behaviour import Method
 from hf_packing.training.isolation.model_parts import has_peers
 
@@ -44,61 +46,87 @@ class PaddedGroups:
 
     def __init__(self, layout: Layout, groups: Sequence[Ints]) -> None:
         self.batch_shape = layout.shape
-        #: For each group, the token of the batch that stands at each place, and whether the place is not padding.
-        self.tokens: list[torch.Tensor] = []
-        self.real: list[torch.Tensor] = []
-        way_back, offset = np.zeros(layout.shape[0] * layout.shape[1], np.int64), 0
+        #: For each group, whether each place is not padding, and whether the group only makes up the number of calls.
+        self.real: list[Flags] = []
+        self.is_filler: list[bool] = []
+        tokens, way_back, offset = [], np.zeros(layout.size, np.int64), 0
         done = np.zeros(len(layout.lengths), bool)
-        #: For each example, its first row among those of all groups.
-        self.example_rows = np.unique(np.concatenate(groups), return_index=True)[1]
-        #: For each group, whether it only makes up the number of calls.
-        self.is_repeat: list[bool] = []
         for members in groups:
             starts, lengths = layout.starts[members], layout.lengths[members]
-            self.is_repeat.append(bool(done[members[0]]))
-            places = np.arange(1 if self.is_repeat[-1] else lengths.max())
-            self.tokens.append(torch.from_numpy(starts[:, None] + np.minimum(places, lengths[:, None] - 1)))
-            self.real.append(torch.from_numpy(places < lengths[:, None]))
-            if not self.is_repeat[-1]:
+            self.is_filler.append(bool(done[members[0]]))
+            places = np.arange(1 if self.is_filler[-1] else lengths.max())
+            tokens.append((starts[:, None] + np.minimum(places, lengths[:, None] - 1)).ravel())
+            self.real.append(places < lengths[:, None])
+            if not self.is_filler[-1]:
                 way_back[ranges(starts, lengths)] = ranges(offset + len(places) * np.arange(len(members)), lengths)
             done[members] = True
             offset += len(members) * len(places)
-        self.shapes = [tuple(tokens.shape) for tokens in self.tokens]
-        self._there = torch.cat([tokens.flatten() for tokens in self.tokens])
-        self._back = torch.from_numpy(way_back)
+        self.shapes = [real.shape for real in self.real]
+        self._there, self._back, self._has_copies = np.concatenate(tokens), way_back, False
+        self._first_rows = np.unique(np.concatenate(groups), return_index=True)[1]
 
-    def read_from(self, node_of: torch.Tensor, first_token: torch.Tensor) -> None:
-        """Take and give one row of nodes in place of the batch. These map tokens to nodes, and nodes to tokens."""
-        self.batch_shape = (1, len(first_token))
-        self._there, self._back = node_of.cpu()[self._there], self._back[first_token.cpu()]
-
-    def holds_tokens(self, value: object) -> bool:
-        return isinstance(value, torch.Tensor) and value.shape[:2] == self.batch_shape
+    def read_from(self, tokens: Ints, places: Ints) -> None:
+        """Take and give other tensors, whose ``tokens`` fill the layout, and which are filled from its ``places``."""
+        self._there, self._back, self._has_copies = tokens[self._there], self._back[places], True
 
     def split(self, values: torch.Tensor) -> list[torch.Tensor]:
         """From (rows, width, ...) to one (examples, length, ...) for each group."""
-        self._there = self._there.to(values.device)
-        parts = values.flatten(0, 1).index_select(0, self._there).split([rows * width for rows, width in self.shapes])
+        flat, there = values.flatten(0, 1), self._indices.on(values.device)[0]
+        taken = take_copies(flat, there) if self._has_copies else flat.index_select(0, there)
+        parts = taken.split([real.size for real in self.real])
         return [part.unflatten(0, shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
     def join(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
         """The reverse of ``split``."""
         values = torch.cat([part.flatten(0, 1) for part in parts])
-        self._back = self._back.to(values.device)
-        return values.index_select(0, self._back).unflatten(0, self.batch_shape)
+        return values.index_select(0, self._indices.on(values.device)[1]).unflatten(0, self.batch_shape)
+
+    def by_example(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
+        """From a value for each row of each group to one for each example."""
+        return torch.cat(list(parts)).index_select(0, self._indices.on(parts[0].device)[2])
+
+    def masks(self, device: torch.device) -> list[torch.Tensor]:
+        """Each group's ``attention_mask``."""
+        return self._indices.on(device)[3:]
+
+    @cached_property
+    def _indices(self) -> Indices:
+        return Indices(self._there, self._back, self._first_rows, *self.real)
 
 
-def call_in_groups(forward: Callable[..., Any], inputs: Batch, groups: PaddedGroups, with_mask: bool) -> Any:
+class _TakeCopies(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(context: Any, values: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        context.tokens, context.shape = tokens, values.shape
+        return values.index_select(0, tokens)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        sums = gradient.new_zeros(context.shape, dtype=torch.float32).index_add_(0, context.tokens, gradient.float())
+        return sums.to(gradient.dtype), None
+
+
+def take_copies(values: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    """``values[tokens]``. The copies' gradients are added up in float32: a sum in half precision soon stops growing."""
+    is_half = values.dtype in (torch.float16, torch.bfloat16)
+    return _TakeCopies.apply(values, tokens) if is_half else values.index_select(0, tokens)
+
+
+def holds_tokens(value: object, batch_shape: tuple[int, int]) -> bool:
+    return isinstance(value, torch.Tensor) and value.shape[:2] == batch_shape
+
+
+def call_in_groups(forward: Callable[..., Any], inputs: Batch, groups: PaddedGroups, with_mask: bool = False) -> Any:
     """A causal module needs no mask, since no token sees the padding after it."""
     calls = split_inputs(inputs, groups)
-    if with_mask:
-        device = next(value.device for value in inputs.values() if groups.holds_tokens(value))
-        for call, real in zip(calls, groups.real, strict=True):
-            call[c.ATTENTION_MASK] = real.to(device, torch.long)
+    device = next(value.device for value in inputs.values() if holds_tokens(value, groups.batch_shape))
+    for call, mask, is_filler in zip(calls, groups.masks(device), groups.is_filler, strict=True):
+        if with_mask or (is_filler and call.get(c.ATTENTION_MASK) is not None):  # its token may have been padding
+            call[c.ATTENTION_MASK] = mask
     parts = [forward(**call) for call in calls]
     outputs = join_outputs(parts, groups.shapes, groups.join)
     if getattr(parts[0], "pooler_output", None) is not None:  # a classifier's head reads it
-        outputs["pooler_output"] = torch.cat([part.pooler_output for part in parts])[groups.example_rows]
+        outputs["pooler_output"] = groups.by_example([part.pooler_output for part in parts])
     return outputs
 
 
@@ -109,7 +137,7 @@ def split_inputs(inputs: Batch, groups: PaddedGroups) -> list[Batch]:
 
 
 def _split(value: object, groups: PaddedGroups) -> Sequence[object]:
-    if groups.holds_tokens(value):
+    if holds_tokens(value, groups.batch_shape):
         return groups.split(value)
     if isinstance(value, tuple) and value:  # such as the cosines and sines of the positions
         return list(zip(*(_split(item, groups) for item in value), strict=True))

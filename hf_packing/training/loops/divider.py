@@ -20,7 +20,7 @@ from hf_packing.training.collators.padding import PaddingCollator
 from hf_packing.training.feeds.collate import USE_OURS, Collate
 from hf_packing.training.feeds.handing_out import Share, hand_out
 from hf_packing.training.feeds.ranks import Ranks
-from hf_packing.training.isolation.patching.triage import has_own_mask
+from hf_packing.training.isolation.patching.arguments import has_own_mask
 from hf_packing.training.loops.loss_scale import LOSS_SCALE, MUST_SHARE, Pass, loss_scales
 from hf_packing.training.loops.pass_planner import PassPlanner, stored_tokens
 

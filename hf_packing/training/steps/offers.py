@@ -19,7 +19,7 @@ from hf_packing.training.isolation.patching.install import Installation, install
 from hf_packing.training.isolation.patching.layers import has_neftune, rope_limit
 from hf_packing.training.steps.division import Offer
 from hf_packing.training.steps.losses import Loss, Mean, Reduction
-from hf_packing.training.steps.units import Indivisible, Unit, cut
+from hf_packing.training.steps.units import Indivisible, Unit, cut, on_host
 
 #: Above the ids of any vocabulary, so that the same tokens at other positions are not taken for a shared prefix.
 _POSITION_SHIFT = 19
@@ -111,12 +111,12 @@ class Offering:
         return min(largest, self.facts.pack_length * int(self.trainer.args.per_device_train_batch_size))
 
     def _units(self, collected: Collected) -> list[Unit]:
-        batch = collected.batch
+        batch = on_host(collected.batch)
         units = cut(batch, self.loss.columns)
         if not units[0].is_packed:
             self._refuse_where_padding_counts(batch, units)
         if self.loss.mean == Mean.LABELS:
-            weight = self._count_labels(collected, units)
+            weight = self._count_labels(collected._replace(batch=batch), units)
         else:
             weight = 1 / (len(units) if self.loss.mean == Mean.UNITS else max(float(batch[STEP_ITEMS]), 1))
         for unit in units:

@@ -15,6 +15,7 @@ from hf_packing.core import columns as c
 from hf_packing.core.attributes import setting, setting_all
 from hf_packing.training.batches.layout import Batch
 from hf_packing.training.batches.loss import STEP_ITEMS
+from hf_packing.training.batches.transfers import upload_and_keep
 from hf_packing.training.feeds.handing_out import Share
 from hf_packing.training.isolation.model_parts import config_of, first_position, is_whole
 from hf_packing.training.steps.division import Division
@@ -93,7 +94,9 @@ class Passes:
             batch[STEP_ITEMS] = torch.ones(())
         batch |= {"use_cache": False} if "use_cache" in self.batches[0].batch else {}
         self.slots += offering.slots(batch)
-        return on_device(self.trainer, batch)
+        device = self.trainer.args.device
+        uploaded = {name: upload_and_keep(each, device) for name, each in batch.items() if torch.is_tensor(each)}
+        return on_device(self.trainer, batch | uploaded)
 
     def loss(self, model: Any, batch: Batch, step_items: Any) -> torch.Tensor:
         with self.trainer.compute_loss_context_manager():
@@ -164,7 +167,7 @@ def _reweighted(unit: Unit, weight: float) -> Unit:
 def _within(division: Division, offering: Offering, batch: Batch) -> AbstractContextManager[None]:
     """A pass that fits only as a tree is run as one, however little that saves."""
     must_save = offering.slots(batch) > division.max_tokens
-    return setting_all((each.options, {"least_saving": 0.0}) for each in offering.prepared if must_save)
+    return setting_all((each.options, {"saves_at_any_cost": True}) for each in offering.prepared if must_save)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ batches, with those in place of the model. So the trainer logs the loss and the 
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,9 +14,10 @@ import torch
 from transformers import Trainer
 
 from hf_packing.core import columns as c
-from hf_packing.core.ragged import Numbers, ranges
+from hf_packing.core.ragged import Ints, Numbers, ranges
 from hf_packing.training.batches.layout import Batch, Layout, segments_of
 from hf_packing.training.batches.loss import Arrays
+from hf_packing.training.batches.transfers import HostCopies, upload
 from hf_packing.training.steps.units import as_array
 
 #: One example's outputs in each call of a model.
@@ -33,12 +35,18 @@ class _Call:
     """One call of a model. Its outputs are cut off from the model, so that their derivatives can be weighted."""
 
     def __init__(self, inputs: Batch) -> None:
-        self.layout = layout = Layout.of(segments_of(inputs))
-        rows = layout.starts // layout.shape[1]
-        #: Where the examples' values are in a flattened output, which lacks the last column.
-        self.places = ranges(layout.starts - rows, layout.lengths - 1)
+        self.segments = segments_of(inputs)
         self.outputs: dict[str, torch.Tensor] = {}
         self.leaves: dict[str, torch.Tensor] = {}
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout.of(self.segments)
+
+    @cached_property
+    def places(self) -> Ints:
+        """Where the examples' values are in a flattened output, which lacks the last column."""
+        return ranges(self.layout.starts - self.layout.starts // self.layout.shape[1], self.layout.lengths - 1)
 
     def giving(self, outputs: dict[str, torch.Tensor]) -> SimpleNamespace:
         self.outputs = outputs
@@ -60,13 +68,13 @@ class _Call:
         return torch.from_numpy(values)
 
 
-def _slopes(loss: torch.Tensor, calls: list[_Call]) -> Iterator[tuple[int, str, Sequence[Numbers]]]:
-    """For each output that the loss follows: the number of its call, its name, and each example's derivatives."""
+def _slopes(loss: torch.Tensor, calls: list[_Call]) -> Iterator[tuple[int, str, torch.Tensor]]:
+    """For each output that the loss follows: the number of its call, its name, and the derivatives."""
     places = [(number, name) for number, call in enumerate(calls) for name in call.leaves]
     slopes = torch.autograd.grad(loss, [calls[number].leaves[name] for number, name in places], allow_unused=True)
     for (number, name), slope in zip(places, slopes, strict=True):
         if slope is not None:
-            yield number, name, calls[number].split(name, slope)
+            yield number, name, slope
 
 
 def record(
@@ -92,11 +100,17 @@ def record(
     held = getattr(trainer, "ref_model", None)  # without one, it is the policy with its adapter switched off
     with (trainer.model if held is None else held).register_forward_hook(reference, with_kwargs=True):
         loss = loss_with(policy)
-    found, terms = [{name: call.split(name, each) for name, each in call.outputs.items()} for call in calls], []
-    for number, name, slopes in _slopes(loss, calls):
-        weighted = [own * factor if factor else np.zeros_like(own) for own, factor in zip(slopes, factors, strict=True)]
+    slopes, terms = list(_slopes(loss, calls)), []
+    wanted = [each for call in calls for each in (call.segments, *call.outputs.values())]
+    on_host = HostCopies([*wanted, *(slope for _, _, slope in slopes)])
+    for call in calls:
+        call.segments = on_host(call.segments)
+    found = [{name: call.split(name, on_host(each)) for name, each in call.outputs.items()} for call in calls]
+    for number, name, slope in slopes:
+        by_example = zip(calls[number].split(name, on_host(slope)), factors, strict=True)
+        weighted = [own * factor if factor else np.zeros_like(own) for own, factor in by_example]
         found[number][_SLOPE + name], output = weighted, calls[number].outputs[name]
-        terms.append((output * calls[number].join(name, weighted, weighted[0]).to(output.device)).sum())
+        terms.append((output * upload(calls[number].join(name, weighted, weighted[0]), output.device)).sum())
     records = [[{name: own[name][n] for name in own} for own in found] for n in range(len(factors))]
     return torch.stack(terms).sum(), records
 
@@ -112,7 +126,7 @@ class Replay:
         number, call, outputs = len(self.calls), _Call(inputs), {}
         for name, like in self.like[number].items():
             if not name.startswith(_SLOPE):
-                values = call.join(name, [each[number][name] for each in self.records], like).to(self.device)
+                values = upload(call.join(name, [each[number][name] for each in self.records], like), self.device)
                 outputs[name] = values.requires_grad_(torch.is_grad_enabled() and _SLOPE + name in self.like[number])
         self.calls.append(call)
         return call.giving(outputs)
@@ -121,7 +135,7 @@ class Replay:
         """How far the passes' derivatives were from those of this loss, the size of those, and their number."""
         sums = np.zeros(3)
         for number, name, slopes in _slopes(loss, self.calls):
-            wanted = np.concatenate(slopes).astype(np.float64)
+            wanted = np.concatenate(self.calls[number].split(name, slopes)).astype(np.float64)
             used = np.concatenate([each[number][_SLOPE + name] for each in self.records])
             sums += [np.square(used - wanted).sum(), np.square(wanted).sum(), wanted.size]
         return sums

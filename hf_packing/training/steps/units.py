@@ -12,8 +12,9 @@ from hf_packing.core.ragged import Ints, Numbers
 from hf_packing.training.batches.layout import SEGMENT_IDS, TARGET_SEGMENT_IDS, Batch, Layout, segments_of
 from hf_packing.training.batches.loss import STEP_ITEMS, WEIGHT_BITS, Arrays, exact_weights, weight_entries
 from hf_packing.training.batches.marks import unmarked
+from hf_packing.training.batches.transfers import to_host
 from hf_packing.training.collators.rows import padded
-from hf_packing.training.isolation.attention.kernels import FLASH_ARGUMENTS
+from hf_packing.training.isolation.attention.spans import FLASH_ARGUMENTS
 
 #: These describe a batch, and not its examples. A prepared model finds a kernel's boundaries by itself.
 _OF_THE_BATCH = {SEGMENT_IDS, TARGET_SEGMENT_IDS, WEIGHT_BITS, STEP_ITEMS, *FLASH_ARGUMENTS, "seq_idx", "use_cache"}
@@ -64,7 +65,7 @@ def holds_packs(batch: Batch) -> bool:
 
 
 def cut(batch: Batch, columns: Columns) -> list[Unit]:
-    """Raises ``Indivisible`` for a batch that holds anything else than these columns."""
+    """For a batch ``on_host``. Raises ``Indivisible`` if it holds anything else than these columns."""
     arrays, is_packed = _arrays(batch, columns), holds_packs(batch)
     layouts = [
         Layout.of(segments_of(batch, side.tokens)) if is_packed else _rows_in(arrays, side, number > 0)
@@ -88,6 +89,12 @@ def cut(batch: Batch, columns: Columns) -> list[Unit]:
     ]
 
 
+def on_host(batch: Batch) -> Batch:
+    """In one read. What has more dimensions than a column stays where it is."""
+    names = [name for name, value in batch.items() if torch.is_tensor(value) and value.ndim <= 2]
+    return batch | dict(zip(names, to_host([unmarked(batch[name]) for name in names]), strict=True))
+
+
 def _arrays(batch: Batch, columns: Columns) -> Arrays:
     known = {*columns.values, *(name for side in columns.sides for name in (side.tokens, side.mask, *side.others))}
     given = {name: value for name, value in batch.items() if value is not None and name not in _OF_THE_BATCH}
@@ -103,7 +110,7 @@ def _arrays(batch: Batch, columns: Columns) -> Arrays:
 
 
 def as_array(tensor: torch.Tensor) -> Numbers:
-    plain = unmarked(tensor).as_subclass(torch.Tensor).detach().cpu()
+    plain = to_host([unmarked(tensor)])[0]
     array: Numbers = (plain.float() if plain.dtype == torch.bfloat16 else plain).numpy()
     return array
 

@@ -20,7 +20,7 @@ from hf_packing.core.attributes import setting, setting_all
 from hf_packing.core.errors import IsolationError, PackingError, SetupError
 from hf_packing.training.batches.layout import SEGMENT_IDS, Batch, has_token_labels, segments_of
 from hf_packing.training.batches.loss import count_trained, weight_entries
-from hf_packing.training.isolation.attention.dispatch import Call
+from hf_packing.training.isolation.attention.call import Call
 from hf_packing.training.isolation.model_parts import config_of, unwrap
 from hf_packing.training.isolation.patching.forwards import Forward
 from hf_packing.training.isolation.patching.install import Installation
@@ -63,7 +63,7 @@ class SelfCheck:
         if self._on_any_rank(failure is not None):  # the user's loss may need gradients, or more than these tokens
             reason = f"its loss cannot be checked on a part of a batch without gradients ({failure!r})"
             return reason if self.has_packs or self.installations else None
-        self.loss, found, failure = self._try(self.ours, least_saving=0.0)
+        self.loss, found, failure = self._try(self.ours, saves_at_any_cost=True)
         self.takes_trees = self._has_trees and bool(found)
         pairs = zip(found, expected, strict=True) if len(found) == len(expected) else ()
         error_of_states = max((running.error_of(*pair) for pair in pairs if pair[0].shape == pair[1].shape), default=0)

@@ -10,7 +10,7 @@ from hf_packing.training.batches import layout
 from hf_packing.training.batches.layout import SEGMENT_IDS, TARGET_SEGMENT_IDS, Batch, Layout
 from hf_packing.training.batches.loss import WEIGHT_BITS
 from hf_packing.training.batches.marks import marked
-from hf_packing.training.isolation.attention.kernels import FLASH_ARGUMENTS
+from hf_packing.training.isolation.attention.spans import FLASH_ARGUMENTS
 
 _TOKENS_OF_AN_EXAMPLE = 32
 _FOLLOW_THE_TARGET = (c.LABELS, "decoder_input_ids", c.LOSS_WEIGHTS, WEIGHT_BITS, TARGET_SEGMENT_IDS)

@@ -1,4 +1,4 @@
-"""Attention kernels that take all the examples of a batch in one call. States are (rows, width, heads, size)."""
+"""Attention kernels that take all the spans of a call at once. States are (tokens, heads, size)."""
 
 import inspect
 import warnings
@@ -9,51 +9,71 @@ from typing import Any
 import numpy as np
 import torch
 
-from hf_packing.core.ragged import Ints, offsets_of
+from hf_packing.compat.torch import unrecorded
 from hf_packing.training.batches.layout import Batch, Layout
+from hf_packing.training.batches.transfers import to_host, upload
+from hf_packing.training.isolation.attention.rules import Reach
+from hf_packing.training.isolation.attention.spans import FLASH_ARGUMENTS, Spans
+from hf_packing.training.isolation.groups import take_copies
 
 #: One of transformers' attention functions, and its queries, keys and values.
 Attention = Callable[..., Any]
 States = Sequence[torch.Tensor]
-FLASH_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 #: Options of an attention function that change the scores in ways that the variable-length kernel does not.
 _BEYOND_VARLEN = ("softcap", "s_aux", "position_bias")
+#: The queries of each trial's two spans. Above 128, torch 2.14 may run cuDNN in place of FlashAttention.
+_TRIAL_LENGTHS = ((15, 9), (200, 70))
+#: Several times the rounding of bfloat16, and a third of what one wrong key among 200 changes.
+_TRIAL_TOLERANCE = 0.03
 
 
-def flash_arguments(lengths: Ints, device: torch.device | None = None) -> Batch:
-    edges, longest = torch.as_tensor(offsets_of(lengths).astype(np.int32), device=device), int(lengths.max())
-    return dict(zip(FLASH_ARGUMENTS, (edges, edges, longest, longest), strict=True))
-
-
-def flash(function: Attention, module: torch.nn.Module, states: States, layout: Layout, options: Batch) -> torch.Tensor:
+def flash(function: Attention, module: torch.nn.Module, states: States, spans: Spans, options: Batch) -> torch.Tensor:
     """transformers' FlashAttention, told the boundaries even if the model does not pass them on."""
-    if len(states[0]) > 1 or any(options.get(name) is None for name in FLASH_ARGUMENTS):
-        options = options | flash_arguments(layout.lengths_with_padding(), states[0].device)
-    one_row = [tensor.flatten(0, 1)[None].transpose(1, 2) for tensor in states]
-    return function(module, *one_row, None, **options)[0].flatten(0, 1).unflatten(0, layout.shape)
+    if spans.queries.shape[0] > 1 or any(options.get(name) is None for name in FLASH_ARGUMENTS):
+        boundaries, states = _with_keys_gathered(states, spans)
+        options = options | boundaries
+    return function(module, *(tensor[None].transpose(1, 2) for tensor in states), None, **options)[0].flatten(0, 1)
 
 
-def varlen_takes(states: States, options: Batch) -> bool:
+def varlen_takes(states: States, spans: Spans, reach: Reach, options: Batch) -> bool:
     query, key, value = states
     if options.get("dropout") or any(options.get(name) is not None for name in _BEYOND_VARLEN):
         return False
-    dtype = _dtype_used(query)
-    if not _has_varlen(query.device, dtype) or key.shape != value.shape:
+    dtype = dtype_used(query.device, query.dtype)
+    if not _has_varlen(query.device, dtype) or value.shape[1] != key.shape[1] or value.shape[2] > key.shape[2]:
         return False
-    return _varlen_is_right(query.device, dtype, query.shape[2], *key.shape[2:])
+    kind, shapes = Reach(*(min(side, 1) for side in reach)), (query.shape[1:], key.shape[1:])
+    return _varlen_is_right(query.device, dtype, shapes, kind, spans.key_tokens is not None)
 
 
-def varlen(states: States, layout: Layout, reach: tuple[int, int], scale: float | None) -> torch.Tensor:
-    """PyTorch's variable-length attention. ``reach`` is how far back and ahead a token sees."""
+def varlen(states: States, spans: Spans, reach: Reach, scale: float | None) -> torch.Tensor:
+    """PyTorch's variable-length attention."""
     from torch.nn.attention.varlen import varlen_attn
 
-    query, key, value = (tensor.flatten(0, 1).to(_dtype_used(states[0])).contiguous() for tensor in states)
-    edges, _, longest, _ = flash_arguments(layout.lengths_with_padding(), query.device).values()
-    window = tuple(-1 if side and side >= longest - 1 else side for side in reach)
-    options: Batch = {"scale": scale, "window_size": window}
+    dtype, size = dtype_used(states[0].device, states[0].dtype), states[2].shape[2]
+    boundaries, (query, key, value) = _with_keys_gathered([tensor.to(dtype).contiguous() for tensor in states], spans)
+    options: Batch = {"scale": scale, "window_size": tuple(reach)}
     if query.shape[1] != key.shape[1] and _asks_about_grouped_heads(varlen_attn):
         options["enable_gqa"] = True
-    return varlen_attn(query, key, value, edges, edges, longest, longest, **options).unflatten(0, layout.shape)
+    if size == key.shape[2]:
+        return varlen_attn(query, key, value, *boundaries.values(), **options)
+    value = torch.nn.functional.pad(value, (0, key.shape[2] - size))  # latent attention has smaller values
+    return varlen_attn(query, key, value, *boundaries.values(), **options)[..., :size].contiguous()
+
+
+def has_one_call(implementation: str, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether a kernel is to be expected, before any layer has shown its heads and its options."""
+    return "flash" in implementation or (implementation == "sdpa" and _has_varlen(device, dtype_used(device, dtype)))
+
+
+def dtype_used(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else dtype
+
+
+def _with_keys_gathered(states: States, spans: Spans) -> tuple[Batch, States]:
+    """With the boundaries. Both kernels take a span's queries for the last of its keys."""
+    boundaries, tokens = spans.for_one_call(states[0].device)
+    return boundaries, states if tokens is None else [states[0], *(take_copies(each, tokens) for each in states[1:])]
 
 
 @cache
@@ -62,41 +82,61 @@ def _asks_about_grouped_heads(kernel: Callable[..., Any]) -> bool:
     return "enable_gqa" in inspect.signature(kernel).parameters
 
 
-def _dtype_used(tensor: torch.Tensor) -> torch.dtype:
-    device = tensor.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
-
-
 def _has_varlen(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cuda" and dtype in (torch.float16, torch.bfloat16)
+    return device.type not in ("cpu", "mps", "xla") and dtype in (torch.float16, torch.bfloat16)
 
 
 @cache
-def _varlen_is_right(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, size: int) -> bool:
-    """Tried once beside sdpa, because what the kernel supports depends on the card and on the release of torch."""
-    generator, layout = torch.Generator().manual_seed(0), Layout((1, 24), np.array([0, 15]), np.array([15, 9]))
-    places = torch.arange(24, device=device)
-    distance, same = places[:, None] - places, (places[:, None] < 15) == (places < 15)
-    # Inside a checkpointed layer, what is saved for this backward pass must not count as the layer's.
-    with torch.inference_mode(False), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_same, _same):
-        shapes = [(1, 24, count, size) for count in (heads, key_heads, key_heads)]
-        states = [torch.randn(shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes]
+def _varlen_is_right(
+    device: torch.device, dtype: torch.dtype, shapes: tuple[torch.Size, torch.Size], kind: Reach, is_tree: bool
+) -> bool:
+    """Tried once for each kind of call, because what the kernel supports depends on the card and on torch's release."""
+    with unrecorded(), torch.inference_mode(False), torch.enable_grad():
         try:
-            for back, ahead in ((14, 0), (3, 0), (3, 3), (14, 14)):
-                mask = same & (distance <= back) & (distance >= -ahead)
-                expected = torch.nn.functional.scaled_dot_product_attention(
-                    *(tensor.transpose(1, 2) for tensor in states), mask, scale=0.1, enable_gqa=True
-                ).transpose(1, 2)
-                results = [
-                    torch.cat([part.flatten() for part in (output, *torch.autograd.grad(output, states, states[0]))])
-                    for output in (varlen(states, layout, (back, ahead), 0.1), expected)
-                ]
-                torch.testing.assert_close(*results, atol=0.1, rtol=0.05)
-        except (ImportError, TypeError, ValueError, RuntimeError, AssertionError) as error:
-            warnings.warn(f"variable-length attention is not usable here, so sdpa is used: {error}", stacklevel=1)
-            return False
-    return True
+            results = [
+                _trial(device, dtype, shapes, Reach(*(side if side < 1 else first // 4 for side in kind)), spans)
+                for first, second in _TRIAL_LENGTHS
+                for spans in [_two_spans(first, second, shared=first * 3 // 4 * is_tree)]
+            ]
+            found, expected = ([each for result in side for each in result] for side in zip(*results, strict=True))
+            pairs = zip(to_host(found), expected, strict=True)
+            error = float(torch.stack([(mine - right).norm() / right.norm() for mine, right in pairs]).max())
+            failure = None if error <= _TRIAL_TOLERANCE else f"its results are off by {error:.2g}"
+        except torch.OutOfMemoryError:
+            raise
+        except (ImportError, TypeError, ValueError, RuntimeError, AssertionError) as refusal:
+            failure = str(refusal).partition("\n")[0]
+    if failure is not None:
+        warnings.warn(f"variable-length attention is not usable here, so sdpa is used: {failure}", stacklevel=1)
+    return failure is None
 
 
-def _same(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach()
+def _two_spans(first: int, second: int, shared: int) -> Spans:
+    queries, keys = (Layout.of_one_row(np.array([first, second + more])) for more in (0, shared))
+    return Spans(queries, keys, np.r_[:first, :shared, first : first + second] if shared else None)
+
+
+def _trial(
+    device: torch.device, dtype: torch.dtype, shapes: tuple[torch.Size, torch.Size], reach: Reach, spans: Spans
+) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """The kernel's output and gradients, and those of plain attention on the host."""
+    generator, count, scale = torch.Generator().manual_seed(0), spans.queries.shape[1], 1.5 * shapes[0][1] ** -0.5
+    heads = [shapes[0][0], shapes[1][0], shapes[1][0], shapes[0][0]]
+    noise = torch.randn(count, sum(heads), shapes[0][1], generator=generator, device="cpu").to(dtype)
+    mask, tokens = torch.zeros(count, count, dtype=torch.bool, device="cpu"), torch.arange(count, device="cpu")
+    paths = tokens if spans.key_tokens is None else tokens[spans.key_tokens]
+    for path, shared in zip(paths.split(spans.keys.lengths.tolist()), spans.shared.tolist(), strict=True):
+        depths = tokens[: len(path)]
+        mask[path[shared:, None], path] = reach.sees(None, None, depths[shared:, None], depths)
+
+    def plainly(states: States) -> torch.Tensor:
+        query, key, value = (each.repeat_interleave(heads[0] // each.shape[1], 1).transpose(0, 1) for each in states)
+        return ((query @ key.mT * scale).masked_fill(~mask, -torch.inf).softmax(-1) @ value).transpose(0, 1)
+
+    def with_gradients(attend: Callable[[States], torch.Tensor], noise: torch.Tensor) -> list[torch.Tensor]:
+        *states, direction = (part.contiguous().requires_grad_() for part in noise.split(heads, dim=1))
+        output = attend(states)
+        return [each.detach() for each in (output, *torch.autograd.grad(output, states, direction.to(output.dtype)))]
+
+    found = with_gradients(lambda states: varlen(states, spans, reach, scale), upload(noise, device))
+    return found, with_gradients(plainly, noise.float())

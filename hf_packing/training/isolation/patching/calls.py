@@ -10,14 +10,17 @@ from transformers import PreTrainedModel
 from hf_packing.core import columns as c
 from hf_packing.core.errors import IsolationError, SetupError
 from hf_packing.training.batches.layout import SEGMENT_IDS, Batch, padding_mask
-from hf_packing.training.isolation.attention.dispatch import Call, current_call, running
-from hf_packing.training.isolation.attention.kernels import FLASH_ARGUMENTS
+from hf_packing.training.batches.transfers import upload
+from hf_packing.training.isolation.attention.call import Call, current_call, running
+from hf_packing.training.isolation.attention.spans import FLASH_ARGUMENTS
 from hf_packing.training.isolation.behaviour import Method, Options
 from hf_packing.training.isolation.groups import PaddedGroups, call_in_groups, groups_for, join_outputs
+from hf_packing.training.isolation.patching.arguments import has_own_mask
 from hf_packing.training.isolation.patching.forwards import Forward, without
-from hf_packing.training.isolation.patching.layers import CALL, ROW_LENGTHS, has_neftune, rotary_layers_in, with_noise
+from hf_packing.training.isolation.patching.layers import ROW_LENGTHS, has_neftune, rotary_layers_in, with_noise
 from hf_packing.training.isolation.patching.losses import HeadLoss
-from hf_packing.training.isolation.patching.triage import Triage, has_own_mask
+from hf_packing.training.isolation.patching.mixers import PLAN, Plan
+from hf_packing.training.isolation.patching.triage import Triage
 
 _BOUNDARIES = (*FLASH_ARGUMENTS, "seq_idx")
 
@@ -64,8 +67,7 @@ class Calls:
         """The first module beneath the head takes and gives the batch's own shape, whatever runs inside."""
         real = None if self.observer is None else padding_mask(inputs)
         if call.segments is not None and inputs.get(c.INPUT_IDS) is not None and has_neftune(module):
-            width = torch.full(call.layout.shape, call.layout.shape[1])
-            inputs[ROW_LENGTHS] = call.layout.example_lengths() if call.has_packs else width
+            inputs[ROW_LENGTHS] = _row_lengths(call)
             forward = partial(with_noise, module, forward)
         if not torch.compiler.is_compiling() and call.method == Method.LAYERS and inputs.get(c.INPUT_IDS) is not None:
             self.triage.count(call, inputs[c.INPUT_IDS].numel())
@@ -79,10 +81,14 @@ class Calls:
         return outputs
 
     def _run(self, is_backbone: bool, module: Any, forward: Forward, inputs: Batch, call: Call) -> Any:
-        if call.segments is None:
+        if call.segments is None and not (call.has_fillers and is_backbone):
             return forward(**inputs)
         if self.triage.behaviour.causal:
             inputs["use_cache"] = False
+        if call.has_fillers and call.method == Method.LAYERS:
+            return forward(**inputs, **{PLAN: Plan(call)})
+        if call.has_fillers:
+            return self._run_on_rows(module, forward, inputs, call)
         if call.tree is None and not has_own_mask(inputs):
             # Without a mask, transformers moves the model's rule to each example's start, but not an image's block.
             inputs[c.ATTENTION_MASK] = torch.ones_like(call.positions) if call.has_images else None
@@ -99,17 +105,27 @@ class Calls:
             return self._run_on_rows(module, forward, inputs, call)
         if inputs.get(c.POSITION_IDS) is None:  # the model's head did not pass them on
             inputs[c.POSITION_IDS] = call.positions
-        return forward(**{**without(inputs, *_BOUNDARIES), CALL: call} if self.triage.has_mixers else inputs)
+        return forward(**{**without(inputs, *_BOUNDARIES), PLAN: Plan(call)} if self.triage.has_mixers else inputs)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _run_on_rows(self, backbone: PreTrainedModel, forward: Forward, inputs: Batch, call: Call) -> Any:
         groups = PaddedGroups(call.layout, groups_for(backbone, call.layout, call.method))
-        self.triage.count(call, call.segments.numel(), sum(each.numel() for each in groups.tokens))
-        rows = without(inputs, c.POSITION_IDS, c.ATTENTION_MASK, *_BOUNDARIES, "return_dict")
-        with_mask = call.method == Method.PADDED and not self.triage.behaviour.causal
+        self.triage.count(call, call.layout.size, sum(real.size for real in groups.real))
+        rows, with_mask = without(inputs, "return_dict"), False
+        if not call.has_fillers:
+            rows = without(rows, c.POSITION_IDS, c.ATTENTION_MASK, *_BOUNDARIES)
+            with_mask = call.method == Method.PADDED and not self.triage.behaviour.causal
+        elif rows.get(c.POSITION_IDS) is not None:
+            rows[c.POSITION_IDS] = rows[c.POSITION_IDS].expand(call.layout.shape)
         with running(Call(call.config)):
             outputs = call_in_groups(forward, rows, groups, with_mask)
         return outputs.to_tuple() if inputs.get("return_dict") is False else outputs
+
+
+def _row_lengths(call: Call) -> torch.Tensor:
+    if call.has_packs:
+        return upload(call.layout.example_lengths(), call.segments.device)
+    return torch.full_like(call.segments, call.segments.shape[1])
 
 
 def _run_on_tree(run: Forward, inputs: Batch, call: Call, options: Options) -> Any:
@@ -121,7 +137,7 @@ def _run_on_tree(run: Forward, inputs: Batch, call: Call, options: Options) -> A
     nodes[c.ATTENTION_MASK] = torch.ones_like(nodes[c.POSITION_IDS])
 
     def join(parts: list[torch.Tensor]) -> torch.Tensor:
-        joined: torch.Tensor = tree.join(parts)
+        joined: torch.Tensor = tree.expand(parts[0])
         if options.guards_padding and joined.requires_grad and not call.has_packs:
             joined.register_hook(partial(_refuse_gradient, call.segments == 0))
         return joined
@@ -130,9 +146,13 @@ def _run_on_tree(run: Forward, inputs: Batch, call: Call, options: Options) -> A
     return outputs.to_tuple() if inputs.get("return_dict") is False else outputs
 
 
+def _has_values(gradient: torch.Tensor) -> torch.Tensor:
+    """For each token. An overflow in half precision spreads NaN to the padding too, so that does not count."""
+    return gradient.nan_to_num(0, 0, 0).reshape(*gradient.shape[:2], -1).any(dim=2)
+
+
 def _refuse_gradient(is_padding: torch.Tensor, gradient: torch.Tensor | None) -> None:
-    """An overflow in half precision spreads NaN to the padding too, and is no sign of this."""
-    if gradient is not None and gradient[is_padding.to(gradient.device)].nan_to_num(0, 0, 0).any():
+    if gradient is not None and (_has_values(gradient) & is_padding.to(gradient.device)).any():
         raise IsolationError(
             "this trainer's loss has begun to read the outputs at the padding, which a prepared model leaves out: "
             "multiply it by attention_mask, or train without hp.prepare"

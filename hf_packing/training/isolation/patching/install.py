@@ -14,8 +14,9 @@ from hf_packing.training.isolation.behaviour import Behaviour, Method, Options
 from hf_packing.training.isolation.model_parts import is_classifier, path_to_backbone, shifts_labels, unwrap
 from hf_packing.training.isolation.patching.calls import Calls
 from hf_packing.training.isolation.patching.forwards import Forward, Handler, Interceptor
-from hf_packing.training.isolation.patching.layers import mixers_in, rotary_layers_in, run_mixer, run_rotary
+from hf_packing.training.isolation.patching.layers import rotary_layers_in, run_rotary
 from hf_packing.training.isolation.patching.losses import HeadLoss
+from hf_packing.training.isolation.patching.mixers import mixers_in, run_mixer
 from hf_packing.training.isolation.patching.pairs import PairsHead
 from hf_packing.training.isolation.patching.triage import Triage
 
@@ -49,7 +50,7 @@ class Installation:
             handler = calls.run_head if has_head and not is_backbone else partial(calls.run_body, is_backbone)
             handlers[module] = partial(self._run_checked, handler)
         if behaviour.method == Method.LAYERS:
-            handlers |= dict.fromkeys(mixers_in(path[-1]), run_mixer)
+            handlers |= dict.fromkeys(mixers_in(path[-1]), partial(run_mixer, model))
             if triage.rope_limit is not None:
                 handlers |= dict.fromkeys(rotary_layers_in(path[-1]), partial(run_rotary, triage.rope_limit))
         return handlers

@@ -1,51 +1,20 @@
-"""Layers other than attention that would notice a pack: mixers, and what scales itself by the length of a row."""
+"""Layers that scale themselves by the length of a row, and so would notice a pack."""
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_packing.core import columns as c
-from hf_packing.core.errors import IsolationError
 from hf_packing.training.batches.layout import Batch
-from hf_packing.training.isolation.attention.dispatch import Call, isolated_call
-from hf_packing.training.isolation.groups import call_in_groups
+from hf_packing.training.batches.transfers import upload
+from hf_packing.training.isolation.attention.call import Call, isolated_call
 from hf_packing.training.isolation.patching.forwards import Forward
 
-#: The keyword under which the ``Call`` travels from the backbone, through each layer, to its mixer.
-CALL = "packed_call"
 #: An argument of ``with_noise``: for each token, the length of the row that NEFTune would have seen.
 ROW_LENGTHS = "row_lengths"
-
-
-def mixers_in(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """Recurrent, convolutional and linear-attention layers. In nearly every family, these own a ``Conv1d``."""
-    # PEFT wraps the layers that it adapts.
-    if any(isinstance(getattr(child, "base_layer", child), torch.nn.Conv1d) for child in module.children()):
-        yield module
-    else:
-        for child in module.children():
-            yield from mixers_in(child)
-
-
-def run_mixer(module: torch.nn.Module, forward: Forward, inputs: Batch) -> Any:
-    """On one row for each example."""
-    if CALL in inputs:
-        return _mix_in_groups(module, forward, inputs.pop(CALL), inputs)
-    if isolated_call() is not None:
-        raise IsolationError(f"the boundaries of the examples did not reach {type(module).__name__}")
-    return forward(**inputs)
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _mix_in_groups(module: torch.nn.Module, forward: Forward, call: Call, inputs: Batch) -> Any:
-    if c.ATTENTION_MASK in inputs:
-        inputs[c.ATTENTION_MASK] = None
-    if not any(map(call.mixer_groups.holds_tokens, inputs.values())):
-        raise IsolationError(f"{type(module).__name__} is not given one vector for each token")
-    return call_in_groups(forward, inputs, call.mixer_groups, with_mask=False)
 
 
 def rope_limit(config: PreTrainedConfig) -> int | None:
@@ -72,11 +41,11 @@ def run_rotary(limit: int, module: torch.nn.Module, forward: Forward, inputs: Ba
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _rotate_by_length(limit: int, forward: Forward, call: Call, inputs: Batch) -> Any:
     positions = inputs[c.POSITION_IDS]
-    lengths = call.layout.example_lengths().to(positions.device)
+    lengths = upload(call.layout.example_lengths(), positions.device)
     # Dynamic RoPE keeps its frequencies until it meets a longer row or a short one, so the order matters.
     forward(**{**inputs, c.POSITION_IDS: torch.zeros_like(positions[..., :1])})
     outputs = forward(**{**inputs, c.POSITION_IDS: positions * (lengths <= limit)})
-    for length in lengths[lengths > limit].unique().tolist():
+    for length in np.unique(call.layout.lengths[call.layout.lengths > limit]).tolist():
         own = forward(**{**inputs, c.POSITION_IDS: positions * (lengths == length)})
         merge = partial(torch.where, (lengths == length)[..., None])
         outputs = merge(own, outputs) if torch.is_tensor(own) else tuple(map(merge, own, outputs))
@@ -98,7 +67,7 @@ def with_noise(model: PreTrainedModel, forward: Forward, /, **inputs: Any) -> An
     def add_noise(module: torch.nn.Module, ids: object, states: torch.Tensor) -> torch.Tensor:
         if module is not embeddings:  # the replicas of DataParallel share their hooks
             return states
-        size = alpha / (lengths.to(states.device)[..., None] * states.shape[-1]).sqrt()
+        size = alpha / (upload(lengths, states.device)[..., None] * states.shape[-1]).sqrt()
         return states + (torch.empty_like(states).uniform_(-1, 1) * size).to(states.dtype)
 
     try:

@@ -12,7 +12,8 @@ from hf_packing.core.errors import SetupError
 from hf_packing.training.batches.layout import SEGMENT_IDS, TARGET_SEGMENT_IDS, Batch
 from hf_packing.training.batches.loss import LOSS_ITEMS, STEP_ITEMS, WEIGHT_BITS, exact_weights
 from hf_packing.training.batches.marks import NoLabels
-from hf_packing.training.isolation.attention.dispatch import Call
+from hf_packing.training.batches.transfers import upload
+from hf_packing.training.isolation.attention.call import Call
 from hf_packing.training.isolation.behaviour import Options
 from hf_packing.training.isolation.patching.forwards import Forward, without
 
@@ -49,35 +50,30 @@ class HeadLoss:
             if not is_fused:
                 return _without_loss(forward, inputs)
         if has_packs and inputs.get(STEP_ITEMS) is not None:  # a step with no trained token would divide by zero
-            items = torch.as_tensor(inputs[STEP_ITEMS], device=labels.device)
+            items = upload(torch.as_tensor(inputs[STEP_ITEMS]), labels.device)
             inputs[STEP_ITEMS] = items = torch.where(items > 0, items, 1)
             if weights is not None and examples is not None:  # the step's items are examples
                 weights = weights * examples.sum() / (labels != c.IGNORE).sum().clamp(min=1)
             if weights is None and not self.shifts_labels:  # few of these heads read the step's items
                 return _scaled(forward, without(inputs, STEP_ITEMS), (labels != c.IGNORE).sum() / items)
         skips = self.options.skips_unused if is_fused else is_loss_only and not has_own_loss_function(module)
-        places = self._trained_places(inputs) if skips and not self.options.is_bypassed else None
-        if places is None:
-            return forward(**inputs) if weights is None else self._weighted(module, forward, inputs, weights)
-
-        def at_places(values: torch.Tensor, first: int) -> torch.Tensor:
-            return torch.nn.functional.pad(values.flatten()[places + 1], (1, 0), value=first)[None]
-
-        # A head predicts each label from the position before it, so one spare position ends the row.
-        call.head_places, few = torch.cat([places, places[-1:]]), {**inputs, c.LABELS: at_places(labels, c.IGNORE)}
-        outputs = forward(**few) if weights is None else self._weighted(module, forward, few, at_places(weights, 0))
+        if not skips or not self._may_skip(inputs) or (chosen := _choose_trained(call, labels)) is None:
+            return forward(**inputs) if weights is None else self._weighted(module, forward, inputs, weights, call)
+        call.head_places, inputs[c.LABELS] = chosen
+        places = call.head_places[:-1]
+        if weights is not None:
+            weights = torch.nn.functional.pad(weights.flatten()[places + 1], (1, 0))[None]
+        outputs = forward(**inputs) if weights is None else self._weighted(module, forward, inputs, weights, call)
         return _in_the_batch(outputs, places, labels.shape) if is_fused else type(outputs)(**without(outputs, "logits"))
 
-    def _trained_places(self, inputs: Batch) -> torch.Tensor | None:
-        """Those from which a label is predicted. None if the head is to run everywhere."""
+    def _may_skip(self, inputs: Batch) -> bool:
         has_aligned_inputs = any(inputs.get(name) is not None for name in _ALIGNED_WITH_LABELS)
-        wants_a_tuple = inputs.get("return_dict") is False
-        if not self.skips_untrained or has_aligned_inputs or wants_a_tuple or torch.compiler.is_compiling():
-            return None
-        places = torch.nn.functional.pad(inputs[c.LABELS][:, 1:] != c.IGNORE, (0, 1)).flatten().nonzero()[:, 0]
-        return places if len(places) else None
+        is_ruled_out = has_aligned_inputs or inputs.get("return_dict") is False or torch.compiler.is_compiling()
+        return self.skips_untrained and not self.options.is_bypassed and not is_ruled_out
 
-    def _weighted(self, module: PreTrainedModel, forward: Forward, inputs: Batch, weights: torch.Tensor) -> Any:
+    def _weighted(
+        self, module: PreTrainedModel, forward: Forward, inputs: Batch, weights: torch.Tensor, call: Call
+    ) -> Any:
         is_fused, labels = inputs.get(_FUSED), inputs[c.LABELS]
         outputs = forward(**without(inputs, "return_dict", *() if is_fused else (STEP_ITEMS,)))
         if self.shifts_labels:
@@ -88,20 +84,43 @@ class HeadLoss:
             outputs["log_probs"] = unweighted * weights.to(unweighted.device)
             outputs["loss"] = outputs["loss"] + (unweighted - outputs["log_probs"]).sum() / count
         else:
-            outputs["loss"] = _weighted_loss(module, outputs, labels, weights, count)
+            trained = _trained_places(call, inputs[c.LABELS], self.shifts_labels)
+            outputs["loss"] = _weighted_loss(module, outputs, trained, labels, weights, count)
         return outputs.to_tuple() if inputs.get("return_dict") is False else outputs
+
+
+def _choose_trained(call: Call, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """The places from which a label is predicted, and the labels of a row of only those. None if there are none."""
+    targets = torch.nn.functional.pad(call.on_host(labels)[:, 1:], (0, 1), value=c.IGNORE).flatten()
+    places = (targets != c.IGNORE).nonzero()[:, 0]
+    if not len(places):
+        return None
+    # A head predicts each label from the position before it, so one spare position ends the row.
+    few = torch.nn.functional.pad(targets[places], (1, 0), value=c.IGNORE)[None]
+    return upload(torch.cat([places, places[-1:]]), labels.device), call.on_host.upload(few, labels.device)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _trained_places(call: Call, labels: torch.Tensor, shifts: bool) -> torch.Tensor:
+    """Their rows and their columns."""
+    return upload((call.on_host(labels)[:, int(shifts) :] != c.IGNORE).nonzero(), labels.device).T
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _weighted_loss(
-    module: PreTrainedModel, outputs: Any, labels: torch.Tensor, weights: torch.Tensor, count: torch.Tensor | int
+    module: PreTrainedModel,
+    outputs: Any,
+    trained: torch.Tensor,
+    labels: torch.Tensor,
+    weights: torch.Tensor,
+    count: Any,
 ) -> torch.Tensor:
     """Raises ``SetupError`` unless the head's own loss is the cross-entropy that is weighted here."""
-    logits, is_trained = outputs.get("logits"), labels != c.IGNORE
+    logits, (rows, columns) = outputs.get("logits"), trained
     if logits is None:
         raise SetupError("loss_weights need the model's logits, which a fused loss such as Liger's does not give")
-    chosen = logits[:, : labels.shape[1]][is_trained.to(logits.device)].float()
-    losses = torch.nn.functional.cross_entropy(chosen, labels[is_trained].to(logits.device), reduction="none")
+    chosen = logits.flatten(0, 1).index_select(0, (rows * logits.shape[1] + columns).to(logits.device)).float()
+    losses = torch.nn.functional.cross_entropy(chosen, labels[rows, columns].to(logits.device), reduction="none")
     router_loss = outputs.get("aux_loss")
     coefficient = getattr(module.config.get_text_config(), "router_aux_loss_coef", 0)
     added = 0 if router_loss is None else getattr(module, "router_aux_loss_coef", coefficient) * router_loss
@@ -111,12 +130,12 @@ def _weighted_loss(
             "loss_weights scale the cross-entropy, and would bypass this model's own loss_function or head: take "
             "the weights out of the batch, and apply them in that loss"
         )
-    return (losses * weights[is_trained].to(losses)).sum() / torch.as_tensor(count).to(losses.device) + added
+    return (losses * weights[rows, columns].to(losses)).sum() / upload(torch.as_tensor(count), losses.device) + added
 
 
 def _scaled(forward: Forward, inputs: Batch, factor: torch.Tensor | int) -> Any:
     outputs = forward(**without(inputs, "return_dict"))
-    outputs["loss"] = outputs["loss"] * torch.as_tensor(factor).to(outputs["loss"].device)
+    outputs["loss"] = outputs["loss"] * upload(torch.as_tensor(factor), outputs["loss"].device)
     return outputs.to_tuple() if inputs.get("return_dict") is False else outputs
 
 

@@ -14,14 +14,15 @@ from hf_packing.core.ragged import Ints
 from hf_packing.planning.like_lengths import like_lengths
 from hf_packing.training.batches.layout import SEGMENT_IDS, TARGET_SEGMENT_IDS, Batch, Layout
 from hf_packing.training.batches.marks import MarkedIds, NoLabels, unmarked
-from hf_packing.training.isolation.attention.dispatch import Call
+from hf_packing.training.batches.transfers import to_host
+from hf_packing.training.isolation.attention.call import Call
 from hf_packing.training.isolation.behaviour import Method
 from hf_packing.training.isolation.groups import PaddedGroups, call_in_groups, groups_for, join_outputs, split_inputs
 from hf_packing.training.isolation.model_parts import is_classifier
+from hf_packing.training.isolation.patching.arguments import LOST_BOUNDARIES, refuse_packs_in_classifier
 from hf_packing.training.isolation.patching.forwards import Forward, without
 from hf_packing.training.isolation.patching.layers import ROW_LENGTHS, has_neftune, with_noise
 from hf_packing.training.isolation.patching.losses import HeadLoss
-from hf_packing.training.isolation.patching.triage import LOST_BOUNDARIES, refuse_packs_in_classifier
 
 
 def decoder_start(model: PreTrainedModel) -> int | None:
@@ -47,9 +48,9 @@ class PairsHead:
     def __call__(self, module: PreTrainedModel, forward: Forward, inputs: Batch) -> Any:
         if inputs.get(c.SEQ_LENGTHS) is not None:
             raise IsolationError("these packed pairs did not go through PackedCollator, so they would see each other")
-        if is_classifier(module):
-            refuse_packs_in_classifier(inputs)
         call, ids = Call(module.config), inputs.get(c.INPUT_IDS)
+        if is_classifier(module):
+            refuse_packs_in_classifier(inputs, call)
         segments = [inputs.get(name) for name in (SEGMENT_IDS, TARGET_SEGMENT_IDS)]
         call.has_packs = segments[0] is not None and segments[1] is not None and not self.loss.options.is_bypassed
         if isinstance(ids, MarkedIds):
@@ -61,7 +62,9 @@ class PairsHead:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _run_in_groups(self, model: PreTrainedModel, forward: Forward, segments: Any, /, **inputs: Any) -> Any:
-        sources, targets = map(Layout.of, segments)
+        labels = [] if inputs.get(c.LABELS) is None else [inputs[c.LABELS]]
+        of_sources, of_targets, *labels = to_host([*segments, *labels])
+        sources, targets = Layout.of(of_sources), Layout.of(of_targets)
         source = {name: value for name, value in inputs.items() if name.startswith("output_") or name == c.INPUT_IDS}
         target = without(inputs, c.INPUT_IDS, c.ATTENTION_MASK) | {"use_cache": False, "return_dict": True}
         encode = model.get_encoder()
@@ -78,27 +81,28 @@ class PairsHead:
         calls, states = split_inputs(target, by_target), their_sources.split(encoded.last_hidden_state)
         for index, call in enumerate(calls):
             call["encoder_outputs"] = type(encoded)(last_hidden_state=states[index])
-            call[c.ATTENTION_MASK] = their_sources.real[index].to(states[index].device, torch.long)
-            if call.get(c.LABELS) is not None:
-                call[c.LABELS] = _group_labels(call[c.LABELS], by_target.real[index], by_target.is_repeat[index])
+            call[c.ATTENTION_MASK] = their_sources.masks(states[index].device)[index]
+        counts = _keep_own_labels(calls, by_target, labels[0]) if labels else []
         parts = [forward(**call) for call in calls]
 
-        of_targets = [{n: v for n, v in part.items() if not n.startswith("encoder_")} for part in parts]
-        outputs = join_outputs(of_targets, by_target.shapes, by_target.join)
+        decoded = [{n: v for n, v in part.items() if not n.startswith("encoder_")} for part in parts]
+        outputs = join_outputs(decoded, by_target.shapes, by_target.join)
         outputs["encoder_last_hidden_state"] = encoded.last_hidden_state
         if encoded.get("hidden_states") is not None:
             outputs["encoder_hidden_states"] = encoded.hidden_states
-        if inputs.get(c.LABELS) is not None:
-            summed = sum(part.loss * _trained(call[c.LABELS]) for part, call in zip(parts, calls, strict=True))
-            outputs["loss"] = summed / _trained(inputs[c.LABELS]).clamp(min=1)
+        if labels:
+            summed = sum(part.loss * count for part, count in zip(parts, counts, strict=True))
+            outputs["loss"] = summed / max(sum(counts), 1)
         outputs = type(parts[0])(**outputs)
         return outputs.to_tuple() if inputs.get("return_dict") is False else outputs
 
 
-def _group_labels(labels: torch.Tensor, real: torch.Tensor, is_repeat: bool) -> torch.Tensor:
-    labels = labels.masked_fill(~real.to(labels.device) | is_repeat, c.IGNORE)
-    return labels if _trained(labels) else labels.as_subclass(NoLabels)
-
-
-def _trained(labels: torch.Tensor) -> torch.Tensor:
-    return (labels.as_subclass(torch.Tensor) != c.IGNORE).sum()
+def _keep_own_labels(calls: list[Batch], groups: PaddedGroups, labels_on_host: torch.Tensor) -> list[int]:
+    """Takes those of padding and fillers out of each group's call, and returns how many are left."""
+    counts = []
+    for number, (call, labels) in enumerate(zip(calls, groups.split(labels_on_host), strict=True)):
+        is_filler, mask = groups.is_filler[number], groups.masks(call[c.LABELS].device)[number]
+        counts.append(0 if is_filler else int(((labels.numpy() != c.IGNORE) & groups.real[number]).sum()))
+        own = call[c.LABELS].masked_fill((mask == 0) | is_filler, c.IGNORE)
+        call[c.LABELS] = own if counts[-1] else own.as_subclass(NoLabels)
+    return counts

@@ -5,33 +5,35 @@ from collections import Counter
 import torch
 from transformers import AttentionMaskInterface, PreTrainedModel
 
-from hf_packing.compat.torch import compiling_one_graph, is_replica
+from hf_packing.compat.torch import compiling_one_graph
 from hf_packing.compat.transformers import attention_implementation
 from hf_packing.core import columns as c
 from hf_packing.core.errors import IsolationError, SetupError
-from hf_packing.training.batches.layout import SEGMENT_IDS, Batch, infer_segments, padding_mask, text_positions
-from hf_packing.training.batches.loss import LOSS_ITEMS, STEP_ITEMS, WEIGHT_BITS
+from hf_packing.training.batches.layout import SEGMENT_IDS, Batch, Layout, infer_segments, padding_mask, text_positions
+from hf_packing.training.batches.loss import STEP_ITEMS
 from hf_packing.training.batches.marks import MarkedIds
-from hf_packing.training.isolation.attention.dispatch import Call
-from hf_packing.training.isolation.attention.kernels import FLASH_ARGUMENTS
-from hf_packing.training.isolation.attention.tree import PrefixTree
+from hf_packing.training.isolation.attention.call import Call
 from hf_packing.training.isolation.behaviour import Behaviour, Method, Options, Sharing
-from hf_packing.training.isolation.model_parts import first_position, is_classifier
-from hf_packing.training.isolation.patching.layers import has_neftune, mixers_in, rope_limit
+from hf_packing.training.isolation.model_parts import first_position, has_peers, is_classifier
+from hf_packing.training.isolation.patching.arguments import (
+    LOST_BOUNDARIES,
+    check_flash_boundaries,
+    has_own_mask,
+    host_copies_for,
+    is_only_text,
+    is_ordinary,
+    is_padding_only,
+    is_plain,
+    real_on_host,
+    refuse_packs_in_classifier,
+    tokens_in,
+)
+from hf_packing.training.isolation.patching.layers import rope_limit
+from hf_packing.training.isolation.patching.mixers import mixers_in
+from hf_packing.training.isolation.patching.savings import best_tree
 
-#: The arguments of a call that may share. Any other, such as pixels or ``is_causal``, may tell equal ids apart.
-_KNOWN = {c.INPUT_IDS, c.POSITION_IDS, c.ATTENTION_MASK, SEGMENT_IDS, *FLASH_ARGUMENTS}
-_KNOWN |= {c.LABELS, "shift_labels", c.LOSS_WEIGHTS, WEIGHT_BITS, LOSS_ITEMS, STEP_ITEMS, "loss_only"}
-_KNOWN |= {"use_cache", "return_dict", "logits_to_keep", "output_hidden_states", "output_router_logits"}
-_KNOWN |= {"output_attentions"}  # if true, it needs whole rows, which rules a tree out
-_KNOWN |= {"fused_lm_head", "router_aux_loss_coef", "support_ids", "score_ids", "margin"}  # TRL's
-_CACHES = ("cache", "past_key_values", "cache_params")
 GIVEN, COMPUTED = "given", "computed"
 _MASK_BUILDERS = AttentionMaskInterface()
-LOST_BOUNDARIES = (
-    "these input_ids are packs, but the call has lost their boundaries, so the examples would see each other: "
-    "pass the whole batch, as in model(**batch), or at least its segment_ids"
-)
 
 
 class Triage:
@@ -56,18 +58,21 @@ class Triage:
             if ids.has_images and inputs.get("pixel_values") is None:
                 raise SetupError("these input_ids have images, but the call has lost their pixels: pass the batch")
             inputs[c.INPUT_IDS] = ids.unmarked
+        call = Call(self.config, host_copies_for(inputs))
         if self.is_classifier:
-            refuse_packs_in_classifier(inputs)
+            refuse_packs_in_classifier(inputs, call)
             # Where padding changes the outputs, only the collator's mark asks for each example as it is alone.
             saves = self.options.skips_unused and not self.options.is_bypassed and not self.behaviour.shares_prefixes
             if isinstance(ids, MarkedIds) if self.behaviour.method == Method.UNPADDED else saves:
-                return (None if compiling_one_graph() else self._call_in_groups(inputs)) or Call(self.config)
+                return call if compiling_one_graph() else self._plan_groups(call, inputs)
         if self.options.is_bypassed:
-            return Call(self.config)
-        call = self._call_on_packs(module, inputs, is_marked=isinstance(ids, MarkedIds) and ids.has_packs)
-        if call is None and self._may_compress_padded(inputs):
-            call = self._call_on_padded(inputs)
-        return call or Call(self.config)
+            return call
+        self._plan_packs(call, module, inputs, is_marked=isinstance(ids, MarkedIds) and ids.has_packs)
+        if call.segments is None and self._may_compress_padded(inputs):
+            self._plan_padded(call, inputs)
+        elif call.segments is None and self._may_hold_packs(inputs):
+            self._keep_in_step(call, tokens_in(inputs), self.method())
+        return call
 
     def method(self) -> Method:
         if self.behaviour.method == Method.LAYERS and attention_implementation(self.config) not in _MASK_BUILDERS:
@@ -84,48 +89,71 @@ class Triage:
             self.tokens.update({GIVEN: given, COMPUTED: given if computed is None else computed})
         call.is_counted = True
 
-    def _call_on_packs(self, module: PreTrainedModel, inputs: Batch, is_marked: bool) -> Call | None:
-        segments, positions = inputs.get(SEGMENT_IDS), inputs.get(c.POSITION_IDS)
-        tokens = inputs.get(c.INPUT_IDS) if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
+    def _plan_packs(self, call: Call, module: PreTrainedModel, inputs: Batch, is_marked: bool) -> None:
+        segments, positions, tokens = inputs.get(SEGMENT_IDS), inputs.get(c.POSITION_IDS), tokens_in(inputs)
         if tokens is None or has_own_mask(inputs):
-            return None
-        if segments is None and positions is not None and _is_plain(inputs):
-            segments = self._inferred_segments(inputs, tokens, is_marked)
+            return
+        if segments is None and positions is not None and is_plain(inputs):
+            segments = self._inferred_segments(call, inputs, is_marked)
         if segments is None:
             if is_marked:
                 raise IsolationError(LOST_BOUNDARIES)
-            return None
-        if segments.shape != tokens.shape[:2] or not _is_plain(inputs):
+            return
+        if segments.shape != tokens.shape[:2] or not is_plain(inputs):
             raise IsolationError(
                 "segment_ids no longer describe this call: its tokens were cut or added to after collating, or it "
                 "has a cache, as under prompt and prefix tuning. Use dataset.bucket(...) with PaddingCollator for those"
             )
-        _check_flash_boundaries(module, inputs, tokens)
-        call = Call(self.config, segments)
-        if positions is None:
-            positions = call.layout.positions(self.first_position).to(tokens.device)
-        call.positions, call.has_packs = text_positions(positions).expand(len(tokens), -1), True
-        call.has_images, call.method = inputs.get("pixel_values") is not None, self.method()
+        check_flash_boundaries(module, inputs, call)
         # In one graph the values cannot be looked at, but a mask for whole rows is right for any.
         is_flash = "flash" in attention_implementation(self.config)
         if compiling_one_graph() and is_flash and self.behaviour.finds_examples:
-            return None
+            return
+        call.segments, call.has_packs, call.method = segments, True, self.method()
+        call.has_images = inputs.get("pixel_values") is not None
         call.whole = compiling_one_graph() or self._needs_whole_mask(inputs)
-        if self._may_share(inputs):
-            call.tree = self._tree_for(call, tokens)
-        return call
+        if positions is not None:
+            call.positions = text_positions(positions).expand(len(tokens), -1)
+        if not compiling_one_graph() or positions is None:
+            self._read_packs(call, inputs, self._may_share(inputs))
 
-    def _inferred_segments(self, inputs: Batch, tokens: torch.Tensor, is_marked: bool) -> torch.Tensor | None:
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _read_packs(self, call: Call, inputs: Batch, may_share: bool) -> None:
+        call.layout, positions = Layout.of(call.on_host(call.segments)), inputs.get(c.POSITION_IDS)
+        if positions is None:
+            call.positions = positions = call.on_host.upload(
+                call.layout.positions(self.first_position), tokens_in(inputs).device
+            )
+        if may_share:
+            self._plan_tree(call, inputs[c.INPUT_IDS], call.on_host(positions))
+
+    def _inferred_segments(self, call: Call, inputs: Batch, is_marked: bool) -> torch.Tensor | None:
         """None unless another collator has made packs."""
-        use_cache = inputs.get("use_cache")
-        if use_cache is None:
-            use_cache = self.behaviour.causal and getattr(self.config, "use_cache", False)
-        segments, has_mask = infer_segments(inputs, tokens.shape[:2]), inputs.get(c.ATTENTION_MASK) is not None
+        segments, has_mask = infer_segments(inputs, tokens_in(inputs).shape[:2]), padding_mask(inputs) is not None
         if compiling_one_graph():
             return segments if is_marked or not (has_mask or self.behaviour.finds_examples) else None
         # Even with one example in each row, so that all ranks make the same calls.
-        is_for_packs = not has_mask and not use_cache and not is_marked
-        return segments if is_for_packs or (segments > 1).any() else None
+        is_for_packs = not has_mask and not self._asks_for_cache(inputs) and not is_marked
+        return segments if is_for_packs or (call.on_host(segments) > 1).any() else None
+
+    def _asks_for_cache(self, inputs: Batch) -> bool:
+        by_default = self.behaviour.causal and getattr(self.config, "use_cache", False)
+        return bool(by_default if inputs.get("use_cache") is None else inputs["use_cache"])
+
+    def _needs_cache(self, inputs: Batch) -> bool:
+        """In training, one that is only the config's default is not used."""
+        is_training = inputs.get(c.LABELS) is not None or (self.backbone.training and torch.is_grad_enabled())
+        return bool(inputs.get("use_cache")) or (self._asks_for_cache(inputs) and not is_training)
+
+    def _may_hold_packs(self, inputs: Batch) -> bool:
+        """Whether another rank's call with the same arguments may."""
+        has_positions = inputs.get(c.POSITION_IDS) is not None and tokens_in(inputs) is not None
+        return has_positions and is_ordinary(inputs) and not self._needs_cache(inputs) and not compiling_one_graph()
+
+    def _keep_in_step(self, call: Call, tokens: torch.Tensor, method: Method) -> None:
+        """For a batch whose values have it run as it came. It makes as many calls as any other would."""
+        if (self.has_mixers or method == Method.PADDED) and has_peers():
+            call.layout, call.has_fillers, call.method = Layout.of_whole_rows(*tokens.shape[:2]), True, method
 
     def _needs_whole_mask(self, inputs: Batch) -> bool:
         implementation = attention_implementation(self.config)
@@ -141,52 +169,55 @@ class Triage:
             return False
         if self.method() != Method.LAYERS or self._needs_whole_mask(inputs):  # flex attention is compiled, too
             return False
-        given = {name for name, value in inputs.items() if value is not None}
-        has_text_positions = getattr(inputs.get(c.POSITION_IDS), "ndim", 2) == 2
-        is_causal = bool(getattr(self.config, "is_causal", True))
-        return is_causal and has_text_positions and c.INPUT_IDS in given and given <= _KNOWN
+        return bool(getattr(self.config, "is_causal", True)) and is_only_text(inputs)
 
     def _may_compress_padded(self, inputs: Batch) -> bool:
-        """Whether an ordinary batch may be run as a tree. Nothing is changed for ``generate``."""
-        is_generating = isinstance(inputs.get("logits_to_keep"), int) and inputs["logits_to_keep"] == 1
-        if is_generating or has_own_mask(inputs) or not _is_plain(inputs) or not self._may_share(inputs):
+        """Whether an ordinary batch may be run as a tree."""
+        if not is_ordinary(inputs) or not self._may_share(inputs):
             return False
-        use_cache = inputs.get("use_cache")
         if self.options.skips_unused:
-            return not use_cache
-        is_training = inputs.get(c.LABELS) is not None or (self.backbone.training and torch.is_grad_enabled())
-        if use_cache is None:
-            use_cache = getattr(self.config, "use_cache", False) and not is_training
-        # With mixers, a rank that shared would make other calls than one that did not.
-        is_allowed = self.options.sharing == Sharing.IN_ANY_BATCH and not self.has_mixers
-        return not use_cache and (is_allowed or self.options.sharing == Sharing.ALWAYS)
+            return not inputs.get("use_cache")
+        return self.options.sharing in (Sharing.IN_ANY_BATCH, Sharing.ALWAYS) and not self._needs_cache(inputs)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _call_on_padded(self, inputs: Batch) -> Call | None:
-        ids, real, positions = inputs[c.INPUT_IDS], padding_mask(inputs), inputs.get(c.POSITION_IDS)
-        real = torch.ones_like(ids, dtype=torch.bool) if real is None else real
-        if not self.padding_is_unread(ids, real, inputs.get(c.LABELS)):
-            return None
-        if positions is None:
-            if not self.behaviour.counts_left_padding and not real[:, 0].all():
-                return None
-            positions = self.first_position + torch.arange(real.shape[1], device=real.device)
-        call = Call(self.config, real.long(), positions.expand(real.shape))
-        call.tree = self._tree_for(call, ids)
-        call = call if call.tree is not None else Call(self.config)
-        call.is_counted = True
-        return call
+    def _plan_padded(self, call: Call, inputs: Batch) -> None:
+        ids, given = inputs[c.INPUT_IDS], inputs.get(c.POSITION_IDS)
+        real, labels = real_on_host(call, inputs), inputs.get(c.LABELS)
+        has_positions = given is not None or self.behaviour.counts_left_padding or real[:, 0].all()
+        if has_positions and self.padding_is_unread(
+            call.on_host(ids), real, labels if labels is None else call.on_host(labels)
+        ):
+            first, last = self.first_position, self.first_position + ids.shape[1]
+            call.layout = Layout.of(real.long())
+            self._plan_tree(
+                call, ids, torch.arange(first, last, device="cpu") if given is None else call.on_host(given)
+            )
+        if call.tree is None:
+            return self._keep_in_step(call, ids, Method.LAYERS)
+        mask = padding_mask(inputs)
+        call.segments = torch.ones_like(ids) if mask is None else mask.long()
+        call.positions = (torch.arange(first, last, device=ids.device) if given is None else given).expand(ids.shape)
+
+    def _plan_tree(self, call: Call, ids: torch.Tensor, positions_on_host: torch.Tensor) -> None:
+        tokens, positions = (each.expand(ids.shape).numpy().ravel() for each in (call.on_host(ids), positions_on_host))
+        if self.rope_limit is None or positions.max() < self.rope_limit:  # past it, a prefix depends on what follows
+            call.tree = best_tree(call, tokens, positions, self.backbone, self.options, ids.device)
+        self.count(call, ids.numel(), None if call.tree is None else len(call.tree))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _call_in_groups(self, inputs: Batch) -> Call | None:
+    def _plan_groups(self, call: Call, inputs: Batch) -> Call:
         """For a classifier whose backbone takes no tree. Its head still gets a padded row for each example."""
-        real, tensors = padding_mask(inputs), {name for name, value in inputs.items() if torch.is_tensor(value)}
+        mask, tensors = padding_mask(inputs), {name for name, value in inputs.items() if torch.is_tensor(value)}
         is_usual = tensors <= {c.INPUT_IDS, c.ATTENTION_MASK, c.TOKEN_TYPE_IDS, c.LABELS, STEP_ITEMS}
-        if real is None or not is_usual or inputs.get("output_attentions") or not real[:, 0].all():
-            return None
-        call = Call(self.config, real.long())
-        call.method = Method.PADDED if self.behaviour.method == Method.LAYERS else self.behaviour.method
-        return call if self.padding_is_unread(inputs[c.INPUT_IDS], real, None) else None
+        if mask is None or not is_usual or inputs.get("output_attentions"):
+            return call
+        real, ids = real_on_host(call, inputs), inputs[c.INPUT_IDS]
+        method = Method.PADDED if self.behaviour.method == Method.LAYERS else self.behaviour.method
+        if real[:, 0].all() and self.padding_is_unread(call.on_host(ids), real, None):
+            call.segments, call.layout, call.method = mask.long(), Layout.of(real.long()), method
+        else:
+            self._keep_in_step(call, ids, method)
+        return call
 
     def padding_is_unread(self, ids: torch.Tensor, real: torch.Tensor, labels: torch.Tensor | None) -> bool:
         if self.is_classifier:  # a causal one takes the last token that is not the config's padding token
@@ -198,67 +229,3 @@ class Triage:
         if not is_known and not real[:, 0].all():
             return False
         return is_padding_only(real, labels)
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _tree_for(self, call: Call, ids: torch.Tensor) -> PrefixTree | None:
-        tree = self._best_tree(call, ids)
-        self.count(call, ids.numel(), None if tree is None else len(tree))
-        return tree
-
-    def _best_tree(self, call: Call, ids: torch.Tensor) -> PrefixTree | None:
-        """None if the batch is better run as it is."""
-        tokens, positions = [tensor.cpu().numpy().ravel() for tensor in (ids, call.positions)]
-        if self.rope_limit is not None and positions.max() >= self.rope_limit:  # a prefix then depends on what follows
-            return None
-        real, options = int(call.layout.lengths.sum()), self.options
-        if options.sharing != Sharing.NEVER:
-            tree = PrefixTree(call.layout, tokens, positions, share=True)
-            saved, is_forced = real - len(tree), options.sharing == Sharing.ALWAYS
-            # In a pack, the size of NEFTune's noise follows each example's length, so the copies are not alike.
-            is_alike = not (call.has_packs and has_neftune(self.backbone))
-            if (saved > 0 and is_forced) or (saved >= options.least_saving * real and is_alike):
-                return tree
-        has_padding = options.skips_unused and real <= (1 - options.least_saving) * ids.numel()
-        # With mixers, every rank must make the same calls.
-        is_wanted = not call.has_packs and (has_padding or self.has_mixers)
-        return PrefixTree(call.layout, tokens, positions, share=False) if is_wanted else None
-
-
-def refuse_packs_in_classifier(inputs: Batch) -> None:
-    positions = None if compiling_one_graph() else inputs.get(c.POSITION_IDS)
-    if positions is not None and positions.ndim == 2 and (infer_segments(inputs, positions.shape) > 1).any():
-        raise IsolationError("this head would give one output for a whole pack: make the batch with PackedCollator")
-
-
-def is_padding_only(real: torch.Tensor, labels: torch.Tensor | None) -> bool:
-    """Whether each row is one run of tokens, and no loss depends on the outputs at its padding."""
-    runs = torch.diff(real.long(), prepend=real.new_zeros(len(real), 1)).clamp(min=0).sum(dim=1)
-    if (runs > 1).any() or not runs.any():
-        return False
-    if labels is None or labels.shape != real.shape:
-        return True
-    return not ((labels[:, 1:] != c.IGNORE) & ~real[:, :-1].to(labels.device)).any()
-
-
-def has_own_mask(inputs: Batch) -> bool:
-    """Then the caller has said who sees whom."""
-    mask = inputs.get(c.ATTENTION_MASK)
-    return mask is not None and getattr(mask, "ndim", None) != 2
-
-
-def _is_plain(inputs: Batch) -> bool:
-    """Whether a call has no cache, and no positions of a model's own kind."""
-    positions = inputs.get(c.POSITION_IDS)
-    has_text_positions = positions is None or positions.ndim == 2 or (positions.ndim == 3 and len(positions) == 4)
-    return has_text_positions and all(inputs.get(name) is None for name in _CACHES)
-
-
-def _check_flash_boundaries(module: PreTrainedModel, inputs: Batch, tokens: torch.Tensor) -> None:
-    edges = inputs.get(FLASH_ARGUMENTS[0])
-    if edges is None or torch.compiler.is_compiling():
-        return
-    if is_replica(module) or not len(edges) or int(edges[0]) != 0 or int(edges[-1]) != tokens.shape[:2].numel():
-        raise IsolationError(
-            "cu_seq_lens_q no longer fits the batch. DataParallel, context parallelism and accelerate's dispatcher "
-            "cut it up, so with FlashAttention use DDP or FSDP, and dispatch_batches=False"
-        )
