@@ -5,7 +5,6 @@ The trainers have their defaults, but for the sizes below, the learning rate and
 
 import random
 import tempfile
-import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -17,7 +16,7 @@ import trl
 from common import SMOL, load_chats, parser, print_table
 from datasets import Dataset
 from peft import LoraConfig
-from trainees import DEVICE, VOCABULARY, add_model_options, encoded_chats, peak_megabytes, random_model
+from trainees import DEVICE, VOCABULARY, add_model_options, encoded_chats, now, peak_megabytes, random_model, timing
 from transformers import AutoTokenizer, PrinterCallback, Trainer, TrainerCallback
 
 import hf_packing as hp
@@ -39,12 +38,6 @@ SETTINGS = {"bf16": DEVICE == "cuda", "use_cpu": DEVICE == "cpu", "learning_rate
 SETTINGS |= {"gradient_accumulation_steps": 8, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
 
 
-def now() -> float:
-    if DEVICE == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter()
-
-
 class Run(TrainerCallback):
     """Trains. The time of the passes has all that lies between generating and the optimizer, planning too."""
 
@@ -59,19 +52,11 @@ class Run(TrainerCallback):
         trainer.add_callback(self), trainer.remove_callback(PrinterCallback)
         if isinstance(trainer, trl.GRPOTrainer):
             generate = partial(self.counting_distinct, trainer._generate_and_score_completions)
-            trainer._generate_and_score_completions = self.timing("generating", generate)
-        with mock.patch.object(Steps, "_divide", self.timing("planning", Steps._divide)):
-            self.timing("all", trainer.train)()
+            trainer._generate_and_score_completions = timing(self.seconds, "generating", generate)
+        with mock.patch.object(Steps, "_divide", timing(self.seconds, "planning", Steps._divide)):
+            timing(self.seconds, "all", trainer.train)()
         self.seconds["passes"] -= self.seconds["generating"]
         self.change = torch.cat([weight.detach().flatten().float().cpu() for weight in weights]) - before
-
-    def timing(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def timed(*arguments: Any) -> Any:
-            start, result = now(), function(*arguments)
-            self.seconds[name] += now() - start
-            return result
-
-        return timed
 
     def counting_distinct(self, generate: Callable[..., Any], prompts: Any) -> Any:
         batch = generate(prompts)

@@ -1,14 +1,17 @@
-"""Random models and encoded chats for the training benchmarks."""
+"""Random models, encoded chats, and the time and memory of training, for the training benchmarks."""
 
 import argparse
-from collections.abc import Callable, Mapping
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from common import SMOL, load_chats
 from datasets import Dataset
 from torch.profiler import ProfilerActivity, profile
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, PreTrainedModel
 
 import hf_packing as hp
 
@@ -25,15 +28,24 @@ def add_model_options(options: argparse.ArgumentParser) -> None:
 
 
 def random_model(args: argparse.Namespace) -> PreTrainedModel:
-    heads = args.hidden_size // 64
-    sizes = {"hidden_size": args.hidden_size, "intermediate_size": 3 * args.hidden_size, "head_dim": 64}
-    sizes |= {"num_hidden_layers": args.layers, "num_attention_heads": heads, "num_key_value_heads": heads}
-    if args.model == "qwen3_5_text":
+    return sized_model(args.model, args.hidden_size, args.layers, args.attention, DTYPE)
+
+
+def sized_model(
+    name: str, hidden_size: int, layers: int, attention: str, dtype: torch.dtype, head_size: int = 64, **changes: Any
+) -> PreTrainedModel:
+    """Its weights are the same for any `attention`. `changes` go to its config."""
+    heads = hidden_size // head_size
+    sizes = {"hidden_size": hidden_size, "intermediate_size": 3 * hidden_size, "head_dim": head_size}
+    sizes |= {"num_hidden_layers": layers, "num_attention_heads": heads, "num_key_value_heads": heads}
+    if name == "qwen3_5_text":
         sizes |= {f"linear_num_{kind}_heads": heads for kind in ("key", "value")}
-        sizes |= {f"linear_{kind}_head_dim": 64 for kind in ("key", "value")}
-    config = AutoConfig.for_model(args.model, vocab_size=VOCABULARY, use_cache=False, **sizes)
+        sizes |= {f"linear_{kind}_head_dim": head_size for kind in ("key", "value")}
+    config = AutoConfig.for_model(name, **{"vocab_size": VOCABULARY, "use_cache": False} | sizes | changes)
+    head = AutoModelForMaskedLM if name == "modernbert" else AutoModelForCausalLM
     torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(config, attn_implementation=args.attention, dtype=DTYPE).to(DEVICE)
+    with torch.device(DEVICE):
+        return head.from_config(config, attn_implementation=attention, dtype=dtype)
 
 
 def small_ids(row: Mapping[str, Any]) -> dict[str, list[int]]:
@@ -51,18 +63,48 @@ def on_device(batch: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value.to(DEVICE) if torch.is_tensor(value) else value for name, value in batch.items()}
 
 
-def peak_megabytes(action: Callable[[], object]) -> float:
-    """The most that torch holds meanwhile, beyond what it held before."""
+def now() -> float:
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def timing(seconds: Counter[str], name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, with the time of each call added to `seconds[name]`."""
+
+    def timed(*arguments: Any) -> Any:
+        start, result = now(), function(*arguments)
+        seconds[name] += now() - start
+        return result
+
+    return timed
+
+
+class Peak:
+    megabytes = 0.0
+
+
+@contextmanager
+def watching_memory() -> Iterator[Peak]:
+    """The most that torch holds meanwhile, beyond what it held before. On a CPU, watching costs time."""
+    peak = Peak()
     if DEVICE == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        action()
-        return (torch.cuda.max_memory_allocated() - before) / 2**20
+        yield peak
+        peak.megabytes = (torch.cuda.max_memory_allocated() - before) / 2**20
+        return
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
-        action()
+        yield peak
     changes = [event for event in run.profiler.kineto_results.events() if event.name() == "[memory]"]
     held = torch.tensor([event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())]).cumsum(0)
-    return int(held.max()) / 2**20
+    peak.megabytes = int(held.max()) / 2**20
+
+
+def peak_megabytes(action: Callable[[], object]) -> float:
+    with watching_memory() as peak:
+        action()
+    return peak.megabytes
 
 
 def in_groups(items: list[Any], size: int) -> list[list[Any]]:

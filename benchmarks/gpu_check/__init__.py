@@ -1,0 +1,1 @@
+"""What `scripts/check_gpu` runs. Only the worker's modules import torch: `machine`, `results` and `speed`."""
