@@ -62,7 +62,7 @@ def test_faults_fail_their_own_rows_and_the_run(tmp_path):
             raise RuntimeError(f"no kernel in {__file__}")
         warn = "import warnings; warnings.warn('variable-length attention is not usable here', stacklevel=2)"
         exec(warn, {"__name__": "hf_packing.kernels"})
-        exec("import warnings; warnings.warn('of another library')", {"__name__": "other"})
+        exec("import warnings; warnings.warn('of generated code')", {})
         return compare(attention, kind, layout, checkpointing)
 
     def trainer(attention, name, way, *more, make=speed._trainer):

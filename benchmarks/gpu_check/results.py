@@ -17,7 +17,7 @@ from gpu_check.machine import HALF
 from gpu_check.synthetic import END, PAD, words
 
 Batch = dict[str, Any]
-#: torch changes kernel at 128 tokens, and kernels work in blocks of up to 1,024.
+#: On both sides of 128 tokens, where torch may change kernel, and past 1,024.
 LENGTHS = (5, 17, 127, 129, 300, 1100, 77)
 #: The tokens at which two examples of a tree part from a trunk, and the length of each from there.
 BRANCHES = ((900, 3, 140), (150, 1, 129), (40, 20, 60))

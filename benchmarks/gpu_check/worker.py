@@ -116,9 +116,9 @@ def _our_warnings() -> Iterator[list[str]]:
     def hear(message: Warning, *details: Any) -> None:
         # The file that a warning names depends on its `stacklevel`, so this looks at who has called `warn`.
         caller = sys._getframe(1)
-        while Path(caller.f_code.co_filename).stem.endswith("warnings"):
+        while caller.f_back and Path(caller.f_code.co_filename).stem.endswith("warnings"):
             caller = caller.f_back
-        if caller.f_globals["__name__"].startswith("hf_packing."):
+        if caller.f_globals.get("__name__", "").startswith("hf_packing."):
             heard.append(str(message))
 
     logger, handler = logging.getLogger("hf_packing"), logging.Handler(logging.WARNING)
