@@ -10,11 +10,14 @@ from hf_packing.training.isolation.attention.rules import ALL, reach_of
 from hf_packing.training.isolation.groups import take_copies
 from hf_packing.training.isolation.patching.savings import key_cost
 
+NO_BLOCKS = masking_utils.blockwise_overlay(-torch.ones(1, 12))
+
 
 @pytest.mark.parametrize(
     ("rule", "reach"),
     [
         (masking_utils.causal_mask_function, (ALL, 0)),
+        (masking_utils.or_masks(masking_utils.causal_mask_function, NO_BLOCKS), (ALL, 0)),
         (masking_utils.bidirectional_mask_function, (ALL, ALL)),
         (masking_utils.sliding_window_causal_mask_function(4), (3, 0)),
         (masking_utils.sliding_window_bidirectional_mask_function(4), (4, 4)),
@@ -31,7 +34,7 @@ def test_a_plain_rule_is_what_its_reach_says(rule, reach):
     [
         masking_utils.sliding_window_causal_mask_function(5),
         masking_utils.chunked_causal_mask_function(4, torch.zeros(1)),
-        masking_utils.or_masks(masking_utils.causal_mask_function, masking_utils.blockwise_overlay(-torch.ones(1, 9))),
+        masking_utils.or_masks(masking_utils.causal_mask_function, masking_utils.blockwise_overlay(torch.ones(1, 9))),
         lambda row, head, query, key: key <= query,
     ],
 )

@@ -27,6 +27,8 @@ class LazyMask:
         self.is_for_flash = "flash" in implementation
         self.call = call
         self._masks: dict[torch.device, list[torch.Tensor | None]] = {}
+        if not (torch.compiler.is_compiling() or call.whole or self.is_for_flash):
+            self._reach = self._find_reach()  # now, so that no layer waits for what it may read
 
     def whole(self) -> Any:
         """The mask itself, for whole rows, in the form that the attention implementation takes."""
@@ -89,7 +91,8 @@ class LazyMask:
         rule, padding = self.request["mask_function"], self.request.get(c.ATTENTION_MASK)
         return rule if padding is None else and_masks(rule, padding_mask_function(padding))  # type: ignore[no-any-return]
 
-    @cached_property
-    def _reach(self) -> Reach | None:
+    def _find_reach(self) -> Reach | None:
         reach = reach_of(self._rule, self.request.get("local_size"))
         return reach and reach.within(self.call.spans.longest)
+
+    _reach = cached_property(_find_reach)

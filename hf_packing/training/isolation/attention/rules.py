@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from types import FunctionType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from transformers import masking_utils
@@ -53,7 +53,22 @@ def _also_for_packs(rule: Rule) -> list[Rule]:
 def _form(value: object) -> Hashable:
     """A function's code, and what it closes over. All tensors have the same form."""
     if isinstance(value, FunctionType):
-        return value.__code__, _form(tuple(cell.cell_contents for cell in value.__closure__ or ()))
+        value = _without_empty_blocks(value)
+        return value.__code__, _form(_closed_over(value))
     if isinstance(value, tuple):
         return tuple(map(_form, value))
     return value if isinstance(value, int) else torch.Tensor if torch.is_tensor(value) else id(value)
+
+
+def _without_empty_blocks(rule: Rule) -> Rule:
+    """Some models let each image's tokens see each other even in a batch that has none. This reads one number."""
+    parts: Any = _closed_over(rule)[0] if rule.__code__ is masking_utils.or_masks().__code__ else ()
+    has_blocks = (
+        len(parts) == 2 and getattr(parts[1], "__code__", None) is masking_utils.blockwise_overlay(None).__code__
+    )
+    is_empty = has_blocks and isinstance(parts[0], FunctionType) and not (_closed_over(parts[1])[0] >= 0).any()
+    return parts[0] if is_empty else rule
+
+
+def _closed_over(function: Rule) -> tuple[Any, ...]:
+    return tuple(cell.cell_contents for cell in function.__closure__ or ())
