@@ -89,7 +89,8 @@ def _waits_in_layers(model, found):
 def one_pass(name, rows, half=True, flash=False, padded=False, faults=(), checkpoint=None, compare=True, **settings):
     """The second of two on one batch. `error` is that of its gradients, over what rounding does to examples alone."""
     stand_ins.faults.clear(), stand_ins.faults.update(faults), kernels._varlen_is_right.cache_clear()
-    loss_only, model = settings.pop("loss_only", False), model_of(name, **settings)
+    loss_only, weight = settings.pop("loss_only", False), settings.pop("weight", 1)
+    model = model_of(name, **settings)
     expected = gradients_alone(model, rows) if compare else None
     model = model.bfloat16() if half else model
     rounding = (gradients_alone(copy.deepcopy(model), rows) - expected).norm() if compare else None
@@ -102,6 +103,7 @@ def one_pass(name, rows, half=True, flash=False, padded=False, faults=(), checkp
         enable_selective_activation_checkpointing(model)
     if checkpoint:
         model.activation_checkpointing_enable({"use_reentrant": checkpoint == "reentrant"})
+    rows = rows if weight == 1 else [row | {"loss_weights": [weight] * len(row["labels"])} for row in rows]
     packs = Dataset.from_list(rows).pack(2048, **{"max_target_length": 2048} if name in PAIRED else {})
     batch = hp.PaddingCollator(model.config)(rows) if padded else hp.PackedCollator(model)(list(packs))
     batch, found, tokens, errors = moved(batch) | ({"loss_only": True} if loss_only else {}), Counter(), [], []
@@ -114,7 +116,7 @@ def one_pass(name, rows, half=True, flash=False, padded=False, faults=(), checkp
                 with _waits_in_layers(model, found):
                     loss = model(**batch).loss
                 loss.backward()
-            mine = gradients(model).float().cpu()
+            mine = gradients(model).float().cpu() / weight
             errors += [float((mine - expected).norm() / (2 * rounding + 1e-4 * expected.norm()))] if compare else []
     said = [str(each.message) for each in warned if "not usable" in str(each.message)]
     return SimpleNamespace(

@@ -60,6 +60,13 @@ def test_a_padded_batch_with_only_a_loss(one_pass, kernel):
     assert found.events["waits"] == 1 and found.tokens < 400
 
 
+@pytest.mark.parametrize("loss_only", [False, True])
+def test_loss_weights_wait_once_more(one_pass, loss_only):
+    found = one_pass("llama", ONE_PROMPT, weight=0.5, loss_only=loss_only)
+    assert_right_and_quick(found, varlen=2)
+    assert found.events["waits"] == 2
+
+
 @pytest.mark.parametrize("checkpoint", ["plain", "reentrant", "selective"])
 def test_the_trials_do_not_disturb_a_checkpointed_layer(one_pass, checkpoint):
     found = one_pass("qwen3_5_text", ONE_PROMPT, checkpoint=checkpoint)

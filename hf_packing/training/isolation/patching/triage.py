@@ -147,8 +147,9 @@ class Triage:
 
     def _may_hold_packs(self, inputs: Batch) -> bool:
         """Whether another rank's call with the same arguments may."""
-        has_positions = inputs.get(c.POSITION_IDS) is not None and tokens_in(inputs) is not None
-        return has_positions and is_ordinary(inputs) and not self._needs_cache(inputs) and not compiling_one_graph()
+        is_text = getattr(inputs.get(c.POSITION_IDS), "ndim", None) == 2 and inputs.get("pixel_values") is None
+        is_text = is_text and tokens_in(inputs) is not None
+        return is_text and is_ordinary(inputs) and not self._needs_cache(inputs) and not compiling_one_graph()
 
     def _keep_in_step(self, call: Call, tokens: torch.Tensor, method: Method) -> None:
         """For a batch whose values have it run as it came. It makes as many calls as any other would."""
