@@ -1,12 +1,18 @@
 """What the host works out for attention. `test_simulated_device.py` has the kernels themselves."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 from models import examples, one_by_one, tiny
 from transformers import masking_utils
 
 import hf_packing as hp
-from hf_packing.training.isolation.attention.rules import ALL, reach_of
+from hf_packing.training.batches.layout import Layout
+from hf_packing.training.isolation.attention.rectangles import Rectangles
+from hf_packing.training.isolation.attention.rules import ALL, NO_SHORTCUT, Reach, reach_of
+from hf_packing.training.isolation.attention.tree import Prefixes, PrefixTree
 from hf_packing.training.isolation.groups import take_copies
 from hf_packing.training.isolation.patching.savings import key_cost
 
@@ -40,6 +46,42 @@ def test_a_plain_rule_is_what_its_reach_says(rule, reach):
 )
 def test_no_other_rule_has_a_reach(rule):
     assert reach_of(rule, 4) is None
+
+
+@pytest.mark.parametrize("on_cpu", [True, False])
+@pytest.mark.parametrize("seed", range(20))
+def test_rectangles_give_what_one_mask_for_the_whole_tree_gives(seed, on_cpu):
+    rng, rows = random.Random(seed), [[0]]
+    for _ in range(rng.randint(1, 12)):
+        rows.append(rng.choice(rows)[: rng.randint(0, 300)] + rng.choices(range(3), k=rng.choice([1, 2, 9, 200])))
+    layout, cpu = Layout.of_one_row(np.array(list(map(len, rows)))), torch.device("cpu")
+    tree = PrefixTree(Prefixes(layout, np.concatenate(rows), layout.positions(0).numpy().ravel()), cpu)
+    states, rule = torch.randn(3, len(tree), 1, 4), Reach(rng.choice([ALL, 5]), 0).sees
+
+    def attend(query, key, value, rule):
+        sizes = {"batch_size": len(query), "q_length": query.shape[2], "kv_length": key.shape[2]}
+        mask = masking_utils.sdpa_mask(**sizes, **NO_SHORTCUT, mask_function=rule)
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2)
+
+    rectangles = Rectangles(tree.spans, on_cpu, limit=None)
+    found = [
+        attend(*parts, rectangles.rule_for(n, rule, True, cpu)) for n, parts in enumerate(rectangles.split(states))
+    ]
+    expected = attend(*states[:, None].transpose(2, 3), tree.on_paths(rule, cpu))[0]
+    torch.testing.assert_close(rectangles.join(found), expected)
+    assert on_cpu or len(found) <= 8
+
+
+@pytest.mark.parametrize("has_peers", [False, True])
+@pytest.mark.parametrize("name", ["qwen3_5_text", "bloom"])
+def test_a_filler_is_one_token_and_only_for_peers(monkeypatch, name, has_peers):
+    monkeypatch.setattr("hf_packing.training.isolation.groups.has_peers", lambda: has_peers)
+    model, tokens = tiny(name), []
+    batch = hp.PackedCollator(model)([{"input_ids": [5 + place % 90 for place in range(512)]}])
+    first = model.transformer.word_embeddings if name == "bloom" else model.model.layers[0].linear_attn.out_proj
+    first.register_forward_pre_hook(lambda _, inputs: tokens.append(inputs[0].shape[:2].numel()))
+    model(**batch)
+    assert tokens == [512, *[1] * 3 * has_peers]
 
 
 def test_many_copies_gradients_add_up_in_half_precision():

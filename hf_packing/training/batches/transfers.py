@@ -15,7 +15,7 @@ _SOURCE = "hf_packing_source"
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Does not wait for the device, except on MPS, which may read the source after it has been freed."""
-    if device.type == "cpu" or not tensor.is_cpu:
+    if device.type == "cpu" or not tensor.is_cpu or torch.compiler.is_compiling():
         return tensor.to(device)
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=device.type != "mps")
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from hf_packing.core.ragged import Ints, ranges
+from hf_packing.core.ragged import Flags, Ints, ranges
 from hf_packing.planning.like_lengths import like_lengths
 from hf_packing.training.batches.transfers import Indices
 from hf_packing.training.isolation.attention.kernels import States
@@ -42,21 +42,21 @@ class Rectangles:
         keys, is_whole = spans.keys.lengths, 2 * spans.shared <= spans.keys.lengths
         sizes = self._rounded(np.stack([np.where(is_whole, keys, spans.queries.lengths), keys], axis=1))
         self.shapes: list[Shape] = []
-        query_places, key_places, tables, done = [], [], [], 0
-        way_back = np.zeros(spans.queries.size, np.int64)
+        query_places, key_places, tables = [], [], []
+        way_back, done = np.zeros(spans.queries.size, np.int64), 0
         for members in self._groups(sizes, is_whole):
             count = len(members) if on_cpu else int(_round_up(np.array(len(members)), steps=2, least_step=1))
-            rows, (height, width) = np.resize(members, count), sizes[members].max(axis=0).tolist()
+            height, width = sizes[members].max(axis=0).tolist()
             shape = Shape(count, height, width, bool(is_whole[members[0]]), bool((keys[members] < width).any()))
-            padding = np.zeros(count, np.int64) if shape.is_whole else width - keys[rows]
-            places = spans.keys.starts[rows, None] + (np.arange(width) - padding[:, None]).clip(0, keys[rows, None] - 1)
+            places, table, first_outputs = _lay_out(spans, np.resize(members, count), shape)
+            counts = spans.queries.lengths[members]
+            way_back[ranges(spans.queries.starts[members], counts)] = ranges(
+                done + first_outputs[: len(members)], counts
+            )
+            self.shapes.append(shape)
             query_places.append(places[:, width - height :].ravel())
             key_places.append(places.ravel())
-            firsts = done + height * np.arange(count) + padding + spans.shared[rows] - (width - height)
-            counts = spans.queries.lengths[members]
-            way_back[ranges(spans.queries.starts[members], counts)] = ranges(firsts[: len(members)], counts)
-            tables.append(np.stack([*np.divmod(spans.keys.starts[rows], spans.keys.shape[1]), keys[rows], padding]))
-            self.shapes.append(shape)
+            tables.append(table)
             done += count * height
         tokens = [np.concatenate(places) for places in (query_places, key_places)]
         tokens = tokens if spans.key_tokens is None else [spans.key_tokens[places] for places in tokens]
@@ -95,7 +95,7 @@ class Rectangles:
 
         return in_the_call
 
-    def _groups(self, sizes: Ints, is_whole: np.ndarray) -> list[Ints]:
+    def _groups(self, sizes: Ints, is_whole: Flags) -> list[Ints]:
         most, worth = (None, _CPU_CALL_COST) if self._on_cpu else (_MOST_CALLS, _ACCELERATOR_CALL_COST)
         wholes, tails = np.flatnonzero(is_whole), np.flatnonzero(~is_whole)
         kinds = ((wholes, sizes[wholes, 1] ** 2), (tails, sizes[tails] + np.array([_GATHERING, 0])))
@@ -106,6 +106,19 @@ class Rectangles:
             return lengths
         rounded = _round_up(lengths, steps=4, least_step=64)
         return rounded if self._limit is None or lengths.max() > self._limit else np.minimum(rounded, self._limit)
+
+
+def _lay_out(spans: Spans, members: Ints, shape: Shape) -> tuple[Ints, Ints, Ints]:
+    """The place of each key of a call, whose last columns are also its queries. Padding repeats the nearest token.
+
+    With it come each span's row, column, length and padding on the left, and its first own query among the outputs.
+    """
+    starts, lengths = spans.keys.starts[members], spans.keys.lengths[members]
+    padding = np.zeros_like(lengths) if shape.is_whole else shape.keys - lengths
+    places = starts[:, None] + (np.arange(shape.keys) - padding[:, None]).clip(0, lengths[:, None] - 1)
+    first_queries = padding + spans.shared[members] - (shape.keys - shape.queries)
+    table = np.stack([*np.divmod(starts, spans.keys.shape[1]), lengths, padding])
+    return places, table, shape.queries * np.arange(shape.spans) + first_queries
 
 
 def _round_up(sizes: Ints, steps: int, least_step: int) -> Ints:
