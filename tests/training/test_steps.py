@@ -212,9 +212,10 @@ def test_packs_are_divided_with_their_weights(tmp_path, name):
     assert max(map(max, found.passes)) <= 36 < max(map(max, expected.passes))
 
 
-def test_an_example_above_the_budget_runs_alone(tmp_path):
-    with pytest.warns(UserWarning, match="18 tokens is above max_tokens=8") as caught:
-        found = run(hp.prepare(plain(tmp_path), max_tokens=8))
+@pytest.mark.parametrize("limit", [8, 17])
+def test_an_example_above_the_budget_runs_alone(tmp_path, limit):
+    with pytest.warns(UserWarning, match=f"18 tokens is above max_tokens={limit}") as caught:
+        found = run(hp.prepare(plain(tmp_path), max_tokens=limit))
     assert differences(found, run(plain(tmp_path))) == {} and sum("above" in str(each.message) for each in caught) == 1
 
 

@@ -4,6 +4,7 @@ The trainer still goes through its batches, but each is only collected, and its 
 last runs the whole step. So whatever the trainer does around a batch, such as generating it, stays as it is.
 """
 
+import math
 import warnings
 from collections import Counter
 from collections.abc import Callable
@@ -143,8 +144,8 @@ class Steps:
             return passes.run_as_given()
         if division is None:
             return passes.run_as_given()
-        if division.largest > 1.1 * division.max_tokens and self.max_tokens and not self._has_warned:
-            self._has_warned, size = True, round(division.largest)
+        if division.largest > division.max_tokens and self.max_tokens and not self._has_warned:
+            self._has_warned, size = True, math.ceil(division.largest)
             message = f"an example or a pair of {size:,} tokens is above max_tokens={self.max_tokens}, and runs alone"
             warnings.warn(message, stacklevel=2)
         given = self.tokens[GIVEN] + sum(offering.slots(each.batch) for each in passes.batches if not each.is_idle)
