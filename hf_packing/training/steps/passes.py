@@ -152,7 +152,7 @@ class Recorded:
 
 def _factors(each: Share[Unit], mean: Mean) -> list[float]:
     """They undo the pass's own mean, and give each unit the weight that it had in its batch."""
-    divisor = 1 if mean == Mean.GENERATED_TOKENS else sum(unit.items for unit in each.contents)
+    divisor = 1 if mean == Mean.GENERATED_TOKENS else max(sum(unit.items for unit in each.contents), 1)
     return [0.0 if each.is_idle else unit.weight * divisor for unit in each.contents]
 
 
