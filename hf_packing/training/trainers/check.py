@@ -26,7 +26,7 @@ from hf_packing.training.isolation.patching.forwards import Forward
 from hf_packing.training.isolation.patching.install import Installation
 from hf_packing.training.isolation.probing import running
 from hf_packing.training.steps.losses import Reduction
-from hf_packing.training.trainers.samples import two_examples, two_rows, with_padding
+from hf_packing.training.trainers.samples import two_examples, two_rows, with_labels, with_padding
 
 #: The two runs have other shapes, and so other kernels and other rounding. A leak is far above this.
 _ALLOWANCE = 4
@@ -45,7 +45,7 @@ class SelfCheck:
         has_positions = torch.is_tensor(batch.get(c.INPUT_IDS)) and batch.get(c.POSITION_IDS) is not None
         self.has_packs = self._on_any_rank(SEGMENT_IDS in batch or (has_positions and segments_of(batch).max() > 1))
         self.is_users = has_users_loss(trainer)
-        self.plain, self.ours = two_examples(batch) if self.has_packs else (two_rows(batch),) * 2
+        self.plain, self.ours = two_examples(batch) if self.has_packs else (with_labels(two_rows(batch)),) * 2
         if self.is_users and not self.has_packs:
             self.plain = self.ours = with_padding(self.ours)
         # One count for all runs, so that a loss which divides by it is no mean over its batch.
@@ -64,7 +64,8 @@ class SelfCheck:
             reason = f"its loss cannot be checked on a part of a batch without gradients ({failure!r})"
             return reason if self.has_packs or self.installations else None
         self.loss, found, failure = self._try(self.ours, saves_at_any_cost=True)
-        self.takes_trees = self._has_trees and bool(found)
+        # One rank's sample may rule a tree out, but all must plan their passes alike.
+        self.takes_trees = self._on_any_rank(self._has_trees and bool(found))
         pairs = zip(found, expected, strict=True) if len(found) == len(expected) else ()
         error_of_states = max((running.error_of(*pair) for pair in pairs if pair[0].shape == pair[1].shape), default=0)
         is_same = np.isclose(self.loss, expected_loss, rtol=self.limit, atol=self.limit, equal_nan=True)
@@ -111,10 +112,13 @@ class SelfCheck:
         is_last = 3 * numbers > 2 * numbers.max()
         parts = [self.ours | {c.LABELS: labels.masked_fill(mask, c.IGNORE)} for mask in (is_last, ~is_last)]
         counts = [count_trained(part, shifts_labels(self.trainer)) for part in parts]
-        mean = np.average([self._run(part)[0] for part in parts], weights=counts)
+        losses = [self._run(part)[0] for part in parts]
         # An encoder-decoder makes its inputs from the labels, so they change too. A sum would be off by nearly half.
         is_rough = getattr(getattr(unwrap(self.model), "config", None), "is_encoder_decoder", False)
-        return not self._on_any_rank(not np.isclose(mean, self.loss, 0.25 if is_rough else min(self.limit, 0.02), 0))
+        allowed = 0.25 if is_rough else min(self.limit, 0.02)
+        # A single label shows nothing, so such a rank leaves the verdict to the others.
+        differs = all(counts) and not np.isclose(np.average(losses, weights=counts), self.loss, allowed, 0)
+        return self._on_any_rank(all(counts)) and not self._on_any_rank(differs)
 
     def reduction(self) -> Reduction | None:
         """What the model's loss makes of its labels. None unless it divides by the step's items or ignores them."""

@@ -8,7 +8,7 @@ import torch
 from hf_packing.core import columns as c
 from hf_packing.training.batches import layout
 from hf_packing.training.batches.layout import SEGMENT_IDS, TARGET_SEGMENT_IDS, Batch, Layout
-from hf_packing.training.batches.loss import WEIGHT_BITS
+from hf_packing.training.batches.loss import WEIGHT_BITS, count_trained
 from hf_packing.training.batches.marks import marked
 from hf_packing.training.isolation.attention.spans import FLASH_ARGUMENTS
 
@@ -95,6 +95,16 @@ def two_rows(batch: Batch) -> Batch:
         return value[own, :width] if value.ndim > 1 else value[own]
 
     return {**batch, **{name: some(value) for name, value in sized.items()}}
+
+
+def with_labels(batch: Batch) -> Batch:
+    """Without any, as in an idle batch, a loss shows nothing of itself. So all of its tokens are then trained."""
+    if not layout.has_token_labels(batch) or count_trained(batch, shifts_labels=True):
+        return batch
+    labels, real = batch[c.LABELS].as_subclass(torch.Tensor).clamp(min=0), layout.padding_mask(batch)
+    if real is not None and real.shape == labels.shape:
+        labels = labels.masked_fill(~(real & torch.nn.functional.pad(real, (1, -1))), c.IGNORE)
+    return batch | {c.LABELS: labels}
 
 
 def with_padding(batch: Batch) -> Batch:
