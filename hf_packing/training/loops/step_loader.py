@@ -4,7 +4,7 @@ import copy
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,7 @@ from hf_packing.training.collators.rows import COLUMNS_READ
 from hf_packing.training.feeds.ranks import Ranks
 from hf_packing.training.feeds.step_rows import IndexedRows, StreamedRows, drop_reason
 from hf_packing.training.isolation.model_parts import has_peers
+from hf_packing.training.loops.accumulation import without_sync, without_update
 from hf_packing.training.loops.divider import Collator, Divider
 from hf_packing.training.loops.loss_scale import Pass, watched
 
@@ -42,31 +43,20 @@ class Step:
 
     def __iter__(self) -> Iterator[Pass]:
         self._on_use()
-        return watched(map(self._move, self._passes))
+        return self._until_last(without_update, watched(map(self._move, self._passes)))
 
     def to(self, device: "torch.device | str | int", non_blocking: bool = False) -> "Step":
         """The same step, whose batches each go to the device when their turn comes."""
         return Step(self._passes, self._on_use, device, non_blocking)
 
     def sync_last(self, model: torch.nn.Module) -> Iterator[Pass]:
-        """The batches, during all but the last of which DDP or FSDP keeps the gradients to each rank."""
-        for number, batch in enumerate(self, 1):
-            with _without_sync(model) if number < len(self) else ExitStack():
+        """The batches, during all but the last of which DDP, FSDP or DeepSpeed only accumulates the gradients."""
+        yield from self._until_last(partial(without_sync, model), iter(self))
+
+    def _until_last(self, within: Callable[[], AbstractContextManager[None]], passes: Iterator[Pass]) -> Iterator[Pass]:
+        for number, batch in enumerate(passes, 1):
+            with within() if number < len(self) else nullcontext():
                 yield batch
-
-
-@contextmanager
-def _without_sync(model: torch.nn.Module) -> Iterator[None]:
-    """The wrapper may lie inside a compiled model or a ``LightningModule``."""
-    with ExitStack() as stack:
-        for module in model.modules():
-            if hasattr(type(module), "no_sync"):
-                stack.enter_context(module.no_sync())
-                break
-            if hasattr(type(module), "set_requires_gradient_sync"):
-                module.set_requires_gradient_sync(False, recurse=False)
-                stack.callback(module.set_requires_gradient_sync, True, recurse=False)
-        yield
 
 
 class StepLoader:
