@@ -12,3 +12,13 @@ environment() {
         cp setup.cfg "$1/setup.cfg"
     fi
 }
+
+# `beside DIR PACKAGE...` installs just those into DIR, for the processes that put it on their path.
+beside() {
+    if [ "$(cat "$1/packages" 2>/dev/null)" != "${*:2}" ]; then
+        echo "Installing into $1 ..." >&2
+        rm -rf "$1"
+        python -m pip install --quiet --no-deps --target "$1" "${@:2}"
+        echo "${*:2}" >"$1/packages"
+    fi
+}

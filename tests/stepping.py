@@ -4,6 +4,7 @@ import random
 import string
 from typing import NamedTuple
 
+import models
 import torch
 import trl
 from accelerate import PartialState
@@ -50,7 +51,7 @@ def pairs(count=22):
 
 
 def reference(name="llama", **overrides):
-    model = tiny(name, **overrides)
+    model = models.tiny(name, **overrides)
     for weight in model.parameters():
         weight.data *= 0.95
     return model
@@ -70,10 +71,10 @@ def averaging(folder, **changes):
     return trainer
 
 
-def classifier(folder, name, num_labels=2, **changes):
+def classifier(folder, name, num_labels=2, count=22, **changes):
     model = tiny(name, head="SequenceClassification", num_labels=num_labels, pad_token_id=tokenizer().pad_token_id)
-    labels = [n % 2 if num_labels > 1 else n / 22 for n in range(22)]
-    rows = examples(22).remove_columns("labels").add_column("labels", labels)
+    labels = [n % 2 if num_labels > 1 else n / count for n in range(count)]
+    rows = examples(count).remove_columns("labels").add_column("labels", labels)
     return plain(folder, rows=rows, collator=DataCollatorWithPadding(tokenizer()), model=model, **changes)
 
 
