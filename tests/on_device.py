@@ -17,7 +17,7 @@ import stepping
 import torch
 from datasets import Dataset
 from models import PAIRED, gradients, tiny
-from simulated_device import DEVICE, counting, events
+from simulated_device import DEVICE, TYPE, counting, events
 
 import hf_packing as hp
 from hf_packing.training.batches.transfers import to_host, upload_and_keep
@@ -94,7 +94,7 @@ def one_pass(name, rows, half=True, flash=False, padded=False, faults=(), checkp
     expected = gradients_alone(model, rows) if compare else None
     model = model.bfloat16() if half else model
     rounding = (gradients_alone(copy.deepcopy(model), rows) - expected).norm() if compare else None
-    hp.prepare(model)
+    model = hp.prepare(model.float() if half == "autocast" else model)
     if flash:
         model.config._attn_implementation = "flash_attention_2"
     if checkpoint == "selective":
@@ -113,7 +113,7 @@ def one_pass(name, rows, half=True, flash=False, padded=False, faults=(), checkp
         for _ in range(2):
             found.clear(), tokens.clear(), shapes.clear()
             with counting() as counted:
-                with _waits_in_layers(model, found):
+                with _waits_in_layers(model, found), torch.autocast(TYPE, torch.bfloat16, half == "autocast"):
                     loss = model(**batch).loss
                 loss.backward()
             mine = gradients(model).float().cpu() / weight

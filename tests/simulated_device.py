@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
-DEVICE = "sim:0"
+TYPE, DEVICE = "sim", "sim:0"
 aten = torch.ops.aten
 #: The host needs their result, or its size.
 _READS = {aten._local_scalar_dense, aten.equal, aten.allclose, aten.nonzero, aten.masked_select, aten.bincount}
@@ -20,6 +20,7 @@ _READS |= {aten._unique2, aten.unique_consecutive, aten.unique_dim}
 #: These alone take indices from the host, which they upload.
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 _FACTORIES = ["empty.memory_format", "empty_strided", "arange", "arange.start", "arange.start_step", "linspace", "eye"]
+_IN_HALF_PRECISION = ["linear", "matmul", "addmm", "bmm", "conv1d", "scaled_dot_product_attention"]
 #: "waits" for blocking reads and copies, "uploads" for copies that do not block, and each kernel's calls by its name.
 events = Counter()
 _libraries = []
@@ -132,15 +133,31 @@ class _Backend(_DummyBackendModule):
 
 
 def start():
-    _setup_privateuseone_for_python_backend(DEVICE.partition(":")[0], _Backend())
+    _setup_privateuseone_for_python_backend(TYPE, _Backend())
     library = torch.library.Library("aten", "IMPL")
     for name in _FACTORIES:
         packet, _, overload = name.partition(".")
         library.impl(name, _factory(getattr(getattr(aten, packet), overload or "default")), "PrivateUse1")
     library.impl("_copy_from", lambda source, target, *more: _copy(target, source, *more), "PrivateUse1")
-    _libraries.append(library)
+    for name in _IN_HALF_PRECISION:
+        library.impl(name, _autocast(getattr(aten, name).default), "AutocastPrivateUse1")
+    others = torch.library.Library("_", "IMPL")
+    others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    _libraries.extend([library, others])
     torch.accelerator.empty_cache = lambda: None  # it has no allocator
     torch.__future__.set_swap_module_params_on_conversion(True)  # so that tied weights stay tied
+
+
+def _autocast(operation):
+    def in_half_precision(*arguments, **options):
+        def cast(tensor):
+            return tensor.to(torch.get_autocast_dtype(TYPE)) if tensor.is_floating_point() else tensor
+
+        arguments, options = tree_map_only(torch.Tensor, cast, (arguments, options))
+        with torch.autocast(TYPE, enabled=False):
+            return operation(*arguments, **options)
+
+    return in_half_precision
 
 
 def _factory(operation):

@@ -7,7 +7,7 @@ from itertools import pairwise
 from types import ModuleType, SimpleNamespace
 
 import torch
-from simulated_device import DEVICE, as_kernel, events
+from simulated_device import TYPE, as_kernel, events
 
 #: Tests add to it: "top left", "leaks above 128", "convolution leaks", "state leaks a little".
 faults = set()
@@ -126,4 +126,4 @@ def install():
     for name, functions in contents.items():
         sys.modules[name] = package = ModuleType(name)
         vars(package).update(functions, __spec__=ModuleSpec(name, None))
-        hub_kernels._PACKAGE_SUPPORTED_DEVICES[name] += (torch.device(DEVICE).type,)
+        hub_kernels._PACKAGE_SUPPORTED_DEVICES[name] += (TYPE,)

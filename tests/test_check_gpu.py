@@ -123,7 +123,7 @@ def test_small_faults_in_a_tree_stand_out_from_the_rounding(monkeypatch, fault, 
 
     monkeypatch.setattr(results, "_model", faulty)
     found = results.compare("sdpa", "decoder", "tree", False)
-    assert [name for name, error in found["errors"].items() if error > 2 * found["rounding"][name]] == beyond
+    assert [name for name, error in found["errors"].items() if error > found["limits"][name]] == beyond
     assert found["is_right"] == (not beyond)
     assert found["tokens"][0] < 0.6 * found["tokens"][1] and found["calls"]
 
@@ -158,7 +158,7 @@ def timed(seconds, gradient=1.0):
 
 
 def test_a_missed_target_is_shown_and_does_not_fail(capsys):
-    machine = dict.fromkeys(("device", "versions", "precision", "data"), "")
+    machine = dict.fromkeys(("device", "versions", "kernels", "precision", "data"), "")
     table = report.Report(machine | {"has_card": True, "workload": sizes.workload_for(80, 600)})
     assert not table.has_passed
     table.add_speeds("sdpa", "SFT", {"padded": timed(4), "padding-free": timed(2), "prepared": timed(2.2)})

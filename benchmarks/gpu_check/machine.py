@@ -4,6 +4,8 @@ import gc
 import platform
 import subprocess
 from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -25,6 +27,7 @@ _IS_INSTALLED = {
     "flash_attention_3": utils.is_flash_attn_3_available,
     "flash_attention_4": utils.is_flash_attn_4_available,
 }
+_RECURRENT_KERNELS = ("causal_conv1d", "fla")
 
 
 def start() -> None:
@@ -58,7 +61,8 @@ def describe() -> dict[str, Any]:
     return {
         "has_card": DEVICE == "cuda",
         "device": device,
-        "versions": ", ".join([*versions, f"Python {platform.python_version()}"]),
+        "versions": ", ".join([*versions, f"commit {_commit()}", f"Python {platform.python_version()}"]),
+        "kernels": ", ".join(f"{name} {'installed' if find_spec(name) else 'absent'}" for name in _RECURRENT_KERNELS),
         "torch": str(torch.__version__),
         "precision": "bfloat16" if torch.bfloat16 == HALF else "float16, since this card has no bfloat16",
         "workload": workload,
@@ -84,7 +88,14 @@ def _teraflops(size: int = 4096, repeats: int = 50) -> float:
 
 
 def _driver() -> str:
-    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    return _first_word("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
+
+
+def _commit() -> str:
+    return _first_word("git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty")
+
+
+def _first_word(*command: str) -> str:
     try:
         return subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.split()[0]
     except (OSError, subprocess.SubprocessError, IndexError):

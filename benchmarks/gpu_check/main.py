@@ -22,6 +22,8 @@ CASES = [
     ("decoder", "padded", False),
 ]
 SDPA_CASES = [("encoder", "packs", True), ("hybrid", "packs", False), ("hybrid", "tree", True)]
+PROGRESS = {"machine.describe": "Starting", "results.why_unusable": "Trying", "results.compare": "Checking"}
+PROGRESS |= {"speed.measure": "Timing"}
 #: Shares of the whole time: for one row, and for all results where speeds follow.
 ROW_SHARE, RESULTS_SHARE = 0.2, 0.55
 INSTALL = 'In the environment that you train in, run this in the checkout: pip install ".[torch]" "trl>=1.20,<1.21"'
@@ -39,7 +41,7 @@ def main(arguments: list[str] | None = None) -> int:
         def run(function: str, *case: Any, share: float = 1.0) -> Outcome:
             began = time.monotonic()
             outcome = worker.run(function, *case, seconds=ROW_SHARE * seconds, deadline=start + share * seconds)
-            words = [function, *(word for word in case if isinstance(word, str))]
+            words = [PROGRESS[function], *(word for word in case if isinstance(word, str))]
             print(f"{' '.join(words)}: {outcome.status}, {time.monotonic() - began:.1f} s", file=sys.stderr)
             return outcome
 

@@ -39,7 +39,7 @@ class Report:
         cells, found, verdict = [""] * 6, outcome.value, outcome.status
         if outcome.status == Status.DONE:
             verdict = RIGHT if found["is_right"] else WRONG
-            cells = [f"{error:.1e} ({found['rounding'][name]:.1e})" for name, error in found["errors"].items()]
+            cells = [f"{error:.1e} (limit {found['limits'][name]:.1e})" for name, error in found["errors"].items()]
             cells.append("{:,} of {:,}".format(*found["tokens"]))
             cells.append(", ".join(f"{count} {kernel}" for kernel, count in found["calls"].items()))
             cells.append("" if found["waits"] is None else str(found["waits"]))
@@ -84,7 +84,7 @@ class Report:
     def show(self, seconds: float) -> None:
         machine = self.machine
         print("## hf_packing: check_gpu\n")
-        lines = [f"{name.capitalize()}: {machine[name]}" for name in ("device", "versions", "precision")]
+        lines = [f"{name.capitalize()}: {machine[name]}" for name in ("device", "versions", "kernels", "precision")]
         print(*(f"- {line}" for line in [*lines, *(f"Skipped {each}" for each in self.skipped)]), "", sep="\n")
         if self.results:
             self._show_results()
@@ -101,9 +101,10 @@ class Report:
 
     def _show_results(self) -> None:
         print(
-            "### Results\n\nRandom models of two layers, on synthetic examples of 5 to 1,100 tokens. Each error is "
-            "relative to the examples alone in float32, and may be twice the rounding of half precision, which is in "
-            "brackets.\n"
+            "### Results\n\nRandom models of two layers, on synthetic examples of 5 to 1,100 tokens. A tree is packs "
+            "whose examples share prefixes. Each error is relative to the examples alone in float32, and its limit is "
+            "twice what half precision does to them alone."
+            + ("\n" if self.machine["has_card"] else " Blocking transfers are counted only on a GPU.\n")
         )
         header = ["Attention", "Model", "Batch", "Result", "Loss", "Logits", "Gradients", "Tokens computed"]
         print_table([*header, "torch's attention calls", "Blocking transfers"], self.results)
@@ -116,7 +117,11 @@ class Report:
             f"{self.machine['data']} GRPO's completions are fixed, and generation is not timed. Steps timed: "
             f"{workload.timed_steps}, after {WARM_UP_STEPS} of warm-up; the time is their median. Memory is one step's "
             "peak, without the weights."
-            + ("\n" if self.machine["has_card"] else " On a CPU these times say nothing about speed.\n")
+            + (
+                "\n"
+                if self.machine["has_card"]
+                else " On a CPU these times say nothing about speed, and have no target.\n"
+            )
         )
         header = ["Attention", "Trainer", "Run", "Result", "Seconds a step", "Peak MB", "Gradients differ by"]
         print_table([*header, "Time", "Target"], self.speeds)

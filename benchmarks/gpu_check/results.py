@@ -66,8 +66,9 @@ def compare(attention: str, kind: str, layout: str, checkpointing: bool) -> dict
     errors = _errors(_together(model, batch, rows), expected)
     # The loss is one number, whose rounding may be near zero by chance.
     rounding = rounding | {"loss": max(rounding["loss"], torch.finfo(HALF).eps / ALLOWANCE)}
-    is_right = all(errors[name] <= ALLOWANCE * rounding[name] for name in errors)
-    return {"is_right": is_right, "errors": errors, "rounding": rounding, **_costs(model, batch)}
+    limits = {name: ALLOWANCE * error for name, error in rounding.items()}
+    is_right = all(errors[name] <= limits[name] for name in errors)
+    return {"is_right": is_right, "errors": errors, "limits": limits, **_costs(model, batch)}
 
 
 def _model(kind: str, attention: str) -> PreTrainedModel:

@@ -21,7 +21,8 @@ def prepare(target: _Target, max_tokens: int | None = None, *, share_prefixes: b
     Each example of a pack runs as it would alone, and a prefix that several share is computed once. A trainer keeps its
     steps and their losses, and divides each step's examples afresh over passes and ranks. Its models skip padding, and
     the output layer skips positions that are not trained. It says in one line what it will do, and checks that on its
-    first batch. ``generate`` and ``save_pretrained`` work as before.
+    first batch. Its ``eval_loss`` becomes the mean over all items, and not over batches. ``generate`` and
+    ``save_pretrained`` work as before.
 
     A trainer that is given packs, buckets, weights, images or a stream of this library is prepared without this call,
     as is the model of a ``PackedCollator``. It is safe to repeat, and None keeps an earlier choice. Raises

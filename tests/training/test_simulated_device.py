@@ -60,6 +60,12 @@ def test_a_padded_batch_with_only_a_loss(one_pass, kernel):
     assert found.events["waits"] == 1 and found.tokens < 400
 
 
+@pytest.mark.parametrize("checkpoint", [None, "selective"])
+def test_weights_in_float32_under_autocast(one_pass, checkpoint):
+    found, calls = one_pass("qwen3_5_text", ONE_PROMPT, half="autocast", checkpoint=checkpoint), 1 + bool(checkpoint)
+    assert_right_and_quick(found, varlen=calls, causal_conv1d_fn=calls, chunk_gated_delta_rule=calls)
+
+
 @pytest.mark.parametrize("loss_only", [False, True])
 def test_loss_weights_wait_once_more(one_pass, loss_only):
     found = one_pass("llama", ONE_PROMPT, weight=0.5, loss_only=loss_only)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,9 @@ Batch = dict[str, Any]
 SEGMENT_IDS = "segment_ids"
 #: The same for the targets of an encoder-decoder.
 TARGET_SEGMENT_IDS = "target_segment_ids"
+#: The boundaries as FlashAttention takes them, and as the kernels of convolutions do.
+FLASH_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+SEQ_IDX = "seq_idx"
 
 
 @dataclass
@@ -74,17 +78,43 @@ class Layout:
         return [flat[start : start + length] for start, length in zip(self.starts, self.lengths, strict=True)]
 
 
+def flash_arguments(lengths: Ints) -> Batch:
+    edges, longest = torch.from_numpy(offsets_of(lengths).astype(np.int32)), int(lengths.max())
+    return dict(zip(FLASH_ARGUMENTS, (edges, edges, longest, longest), strict=True))
+
+
+def may_show_boundaries(batch: Row) -> bool:
+    """Whether the batch has anything by which ``infer_segments`` could find several examples in a row."""
+    has_those_of_kernels = batch.get(FLASH_ARGUMENTS[0]) is not None or batch.get(SEQ_IDX) is not None
+    return batch.get(c.POSITION_IDS) is not None or (has_those_of_kernels and batch.get(c.ATTENTION_MASK) is None)
+
+
 def infer_segments(batch: Row, shape: Sequence[int]) -> torch.Tensor:
-    """For another collator's batch: an example begins where positions do not rise, and padding is what is masked."""
+    """For another collator's batch. Padding is what is masked.
+
+    Without a mask, an example begins where positions do not rise, or where a kernel is told that one does. With one,
+    transformers takes a row for one example, so only a return to the row's lowest position counts.
+    """
     positions, mask = batch.get(c.POSITION_IDS), padding_mask(batch)
-    if positions is None:
-        return torch.ones(shape, dtype=torch.long) if mask is None else mask.long()
-    positions = text_positions(positions).expand(shape[0], -1)
-    begins = torch.diff(positions, prepend=positions[:, :1]) <= 0
+    if positions is not None:
+        positions = text_positions(positions).expand(shape[0], -1)
     if mask is None:
-        return begins.cumsum(dim=1)
-    follows_padding = torch.diff(mask, prepend=mask[:, :1])
-    return ((begins | follows_padding) & mask).cumsum(dim=1) * mask
+        begins = [] if positions is None else [torch.diff(positions, prepend=positions[:, :1]) <= 0]
+        begins += _begins_for_kernels(batch, shape)
+        return reduce(torch.logical_or, begins).cumsum(dim=1) if begins else torch.ones(shape, dtype=torch.long)
+    if positions is None:
+        return mask.long()
+    lowest = torch.where(mask, positions, positions.max()).amin(dim=1, keepdim=True)
+    follows_padding = torch.diff(mask, prepend=torch.zeros_like(mask[:, :1]))
+    return (((positions == lowest) | follows_padding) & mask).cumsum(dim=1) * mask
+
+
+def _begins_for_kernels(batch: Row, shape: Sequence[int]) -> list[torch.Tensor]:
+    numbers = [] if getattr(batch.get(SEQ_IDX), "shape", None) != tuple(shape) else [batch[SEQ_IDX]]
+    if (edges := batch.get(FLASH_ARGUMENTS[0])) is not None and shape[0] == 1:
+        tokens = torch.arange(shape[1], device=edges.device, dtype=edges.dtype)
+        numbers.append(torch.searchsorted(edges, tokens, right=True)[None])
+    return [torch.diff(each, prepend=each[:, :1] - 1) != 0 for each in numbers]
 
 
 def segments_of(batch: Row, name: str = c.INPUT_IDS) -> torch.Tensor:

@@ -24,7 +24,7 @@ from hf_packing.core.ragged import Ints, ranges
 from hf_packing.core.schema import INPUT, TARGET, pad_value
 from hf_packing.core.types import TokenizerLike
 from hf_packing.templates.tokenizing.tokenizer import takes_images
-from hf_packing.training.batches.layout import SEGMENT_IDS, TARGET_SEGMENT_IDS, Batch, Row
+from hf_packing.training.batches.layout import SEGMENT_IDS, TARGET_SEGMENT_IDS, Batch, Row, flash_arguments
 from hf_packing.training.batches.loss import LOSS_ITEMS, settle_weights, weigh_examples_equally, weight_entries
 from hf_packing.training.batches.marks import NoLabels, marked
 from hf_packing.training.collators.images import ImageInputs, RotaryPositions, check_with_images, take_images
@@ -41,7 +41,6 @@ from hf_packing.training.collators.rows import (
     refuse_lost_boundaries,
 )
 from hf_packing.training.isolation import model_parts as parts
-from hf_packing.training.isolation.attention.spans import flash_arguments
 from hf_packing.training.isolation.behaviour import Method
 from hf_packing.training.isolation.patching.mixers import mixers_in
 from hf_packing.training.isolation.patching.pairs import decoder_inputs, decoder_start
@@ -63,7 +62,7 @@ class PackedCollator:
         pad_to_length, pad_to_multiple_of: Pad each row, so that ``torch.compile`` sees few shapes.
         keep_columns: Further per-token columns to put in the batch, padded with zeros.
         example_columns: Columns to put in the batch with one value for each example, in order. Take them out again
-            before you call the model. A classifier's ``label`` becomes ``labels`` by itself.
+            before you call the model. A classifier's ``label``, if ``pack`` was told to keep it, becomes ``labels``.
         weighting: ``"token"`` gives each trained token the same weight in the loss, and ``"example"`` each example.
         mlm_probability: The share of tokens that a masked language model is to predict.
     """

@@ -16,29 +16,29 @@ from hf_packing.planning.like_lengths import like_lengths
 from hf_packing.training.batches.layout import Batch, Layout
 from hf_packing.training.batches.transfers import Indices
 from hf_packing.training.isolation.behaviour import Method
-from hf_packing.training.isolation.model_parts import has_peers
+from hf_packing.training.isolation.model_parts import has_peers, is_whole
 
 #: Under ZeRO-3 and FSDP every call of a module is a collective, so the number of calls must not depend on the batch.
 CALLS = 4
 
 
-def fixed_groups(layout: Layout, calls: int = CALLS) -> list[Ints]:
+def fixed_groups(layout: Layout, calls: int) -> list[Ints]:
     """Groups of like length. With peers there are exactly ``calls``: if fewer would do, the rest are one token each."""
     groups = like_lengths(layout.lengths, most=calls)
     return groups + [groups[-1][-1:]] * (calls - len(groups) if has_peers() else 0)
 
 
-def groups_for(model: PreTrainedModel, layout: Layout, method: Method) -> list[Ints]:
+def groups_for(model: PreTrainedModel, layout: Layout, method: Method, calls: int = CALLS) -> list[Ints]:
     """The examples of each call of a whole backbone."""
     if method == Method.UNPADDED:
-        if has_peers() and torch.is_grad_enabled():
+        if has_peers() and (torch.is_grad_enabled() or not all(map(is_whole, model.parameters()))):
             raise IsolationError(
                 f"padding changes the outputs of this {model.config.model_type} model, so it runs once for each length "
                 "of example, and ranks would fall out of step. Use dataset.bucket(...) with PaddingCollator instead"
             )
         return like_lengths(layout.lengths)
     # DDP allows one reentrant backward pass through each layer.
-    return fixed_groups(layout, 1 if has_peers() and checkpoints_reentrantly(model) else CALLS)
+    return fixed_groups(layout, 1 if has_peers() and checkpoints_reentrantly(model) else calls)
 
 
 class PaddedGroups:
@@ -64,6 +64,10 @@ class PaddedGroups:
         self.shapes = [real.shape for real in self.real]
         self._there, self._back, self._has_copies = np.concatenate(tokens), way_back, False
         self._first_rows = np.unique(np.concatenate(groups), return_index=True)[1]
+
+    @classmethod
+    def of_one_row(cls, length: int) -> "PaddedGroups":
+        return cls(Layout.of_whole_rows(1, length), [np.arange(1)])
 
     def read_from(self, tokens: Ints, places: Ints) -> None:
         """Take and give other tensors, whose ``tokens`` fill the layout, and which are filled from its ``places``."""

@@ -9,15 +9,23 @@ import torch
 
 from hf_packing.core import columns as c
 from hf_packing.core.ragged import Ints, Numbers
-from hf_packing.training.batches.layout import SEGMENT_IDS, TARGET_SEGMENT_IDS, Batch, Layout, segments_of
+from hf_packing.training.batches.layout import (
+    FLASH_ARGUMENTS,
+    SEGMENT_IDS,
+    SEQ_IDX,
+    TARGET_SEGMENT_IDS,
+    Batch,
+    Layout,
+    may_show_boundaries,
+    segments_of,
+)
 from hf_packing.training.batches.loss import STEP_ITEMS, WEIGHT_BITS, Arrays, exact_weights, weight_entries
 from hf_packing.training.batches.marks import unmarked
 from hf_packing.training.batches.transfers import to_host
 from hf_packing.training.collators.rows import padded
-from hf_packing.training.isolation.attention.spans import FLASH_ARGUMENTS
 
 #: These describe a batch, and not its examples. A prepared model finds a kernel's boundaries by itself.
-_OF_THE_BATCH = {SEGMENT_IDS, TARGET_SEGMENT_IDS, WEIGHT_BITS, STEP_ITEMS, *FLASH_ARGUMENTS, "seq_idx", "use_cache"}
+_OF_THE_BATCH = {SEGMENT_IDS, TARGET_SEGMENT_IDS, WEIGHT_BITS, STEP_ITEMS, *FLASH_ARGUMENTS, SEQ_IDX, "use_cache"}
 
 
 class Indivisible(Exception):
@@ -59,7 +67,7 @@ class Unit:
 
 
 def holds_packs(batch: Batch) -> bool:
-    if SEGMENT_IDS in batch or batch.get(c.POSITION_IDS) is None or c.INPUT_IDS not in batch:
+    if SEGMENT_IDS in batch or not may_show_boundaries(batch) or c.INPUT_IDS not in batch:
         return SEGMENT_IDS in batch
     return batch.get(c.ATTENTION_MASK) is None or bool(segments_of(batch).max() > 1)
 

@@ -18,7 +18,7 @@ from hf_packing.compat.trainer import has_users_loss, shifts_labels
 from hf_packing.core import columns as c
 from hf_packing.core.attributes import setting, setting_all
 from hf_packing.core.errors import IsolationError, PackingError, SetupError
-from hf_packing.training.batches.layout import SEGMENT_IDS, Batch, has_token_labels, segments_of
+from hf_packing.training.batches.layout import SEGMENT_IDS, Batch, has_token_labels, may_show_boundaries, segments_of
 from hf_packing.training.batches.loss import count_trained, weight_entries
 from hf_packing.training.isolation.attention.call import Call
 from hf_packing.training.isolation.model_parts import config_of, unwrap
@@ -42,8 +42,8 @@ class SelfCheck:
         self.trainer, self.installations, self.compute_loss = trainer, prepared, loss
         self.model = model.module if isinstance(model, torch.nn.DataParallel) else model
         self.limit = _ALLOWANCE * running.tolerance_of(model, _PRECISIONS.get(trainer.accelerator.mixed_precision))
-        has_positions = torch.is_tensor(batch.get(c.INPUT_IDS)) and batch.get(c.POSITION_IDS) is not None
-        self.has_packs = self._on_any_rank(SEGMENT_IDS in batch or (has_positions and segments_of(batch).max() > 1))
+        may_have_packs = torch.is_tensor(batch.get(c.INPUT_IDS)) and may_show_boundaries(batch)
+        self.has_packs = self._on_any_rank(SEGMENT_IDS in batch or (may_have_packs and segments_of(batch).max() > 1))
         self.is_users = has_users_loss(trainer)
         self.plain, self.ours = two_examples(batch) if self.has_packs else (with_labels(two_rows(batch)),) * 2
         if self.is_users and not self.has_packs:

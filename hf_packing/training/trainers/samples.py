@@ -7,10 +7,9 @@ import torch
 
 from hf_packing.core import columns as c
 from hf_packing.training.batches import layout
-from hf_packing.training.batches.layout import SEGMENT_IDS, TARGET_SEGMENT_IDS, Batch, Layout
+from hf_packing.training.batches.layout import FLASH_ARGUMENTS, SEGMENT_IDS, SEQ_IDX, TARGET_SEGMENT_IDS, Batch, Layout
 from hf_packing.training.batches.loss import WEIGHT_BITS, count_trained
 from hf_packing.training.batches.marks import marked
-from hf_packing.training.isolation.attention.spans import FLASH_ARGUMENTS
 
 _TOKENS_OF_AN_EXAMPLE = 32
 _FOLLOW_THE_TARGET = (c.LABELS, "decoder_input_ids", c.LOSS_WEIGHTS, WEIGHT_BITS, TARGET_SEGMENT_IDS)
@@ -22,6 +21,8 @@ def two_examples(batch: Batch) -> tuple[Batch, Batch]:
     Without padding, each row is what its example is alone, even to code that reads the length of a row.
     """
     has_pairs, has_images = TARGET_SEGMENT_IDS in batch, batch.get("pixel_values") is not None
+    if c.POSITION_IDS not in batch:  # a kernel's boundaries are left out below
+        batch = batch | {SEGMENT_IDS: layout.segments_of(batch)}
     source = Layout.of(layout.segments_of(batch))
     chosen = np.resize(np.argsort(-source.lengths, kind="stable")[:2], 2)
     sides = [source, Layout.of(batch[TARGET_SEGMENT_IDS])] if has_pairs else [source]
@@ -31,7 +32,7 @@ def two_examples(batch: Batch) -> tuple[Batch, Batch]:
     for name, value in batch.items():
         side = -1 if name in _FOLLOW_THE_TARGET else 0
         value = layout.text_positions(value) if name == c.POSITION_IDS else value
-        if name in (*FLASH_ARGUMENTS, "seq_idx") or (name == c.ATTENTION_MASK and layout.padding_mask(batch) is None):
+        if name in (*FLASH_ARGUMENTS, SEQ_IDX) or (name == c.ATTENTION_MASK and layout.padding_mask(batch) is None):
             continue
         if not torch.is_tensor(value) or not value.ndim:
             plain[name] = packed[name] = value

@@ -14,6 +14,7 @@ from hf_packing.training.isolation.attention.rectangles import Rectangles
 from hf_packing.training.isolation.attention.spans import Spans
 from hf_packing.training.isolation.attention.tree import PrefixTree
 from hf_packing.training.isolation.behaviour import Method
+from hf_packing.training.isolation.groups import CALLS
 
 
 class Call:
@@ -32,6 +33,8 @@ class Call:
         self.has_packs = self.has_images = False
         #: It is run as it came, and fillers make up the calls that another rank's batch may need.
         self.has_fillers = False
+        #: The most groups in which a mixer or a backbone runs. With peers, it is exactly so many.
+        self.most_groups = CALLS
         self.method = Method.LAYERS
         #: Attention runs on whole rows, under one mask.
         self.whole = False

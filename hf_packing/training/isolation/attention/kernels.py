@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from hf_packing.compat.torch import unrecorded
-from hf_packing.training.batches.layout import Batch, Layout
+from hf_packing.training.batches.layout import FLASH_ARGUMENTS, Batch, Layout
 from hf_packing.training.batches.transfers import to_host, upload
 from hf_packing.training.isolation.attention.rules import Reach
-from hf_packing.training.isolation.attention.spans import FLASH_ARGUMENTS, Spans
+from hf_packing.training.isolation.attention.spans import Spans
 from hf_packing.training.isolation.groups import take_copies
 
 #: One of transformers' attention functions, and its queries, keys and values.

@@ -9,12 +9,11 @@ from transformers.masking_utils import and_masks, packed_sequence_mask_function,
 
 from hf_packing.core import columns as c
 from hf_packing.core.errors import IsolationError
-from hf_packing.training.batches.layout import Batch
+from hf_packing.training.batches.layout import FLASH_ARGUMENTS, Batch
 from hf_packing.training.isolation.attention import kernels
 from hf_packing.training.isolation.attention.call import Call
 from hf_packing.training.isolation.attention.kernels import Attention, States
 from hf_packing.training.isolation.attention.rules import ALL, NO_SHORTCUT, Reach, Rule, reach_of
-from hf_packing.training.isolation.attention.spans import FLASH_ARGUMENTS
 
 
 class LazyMask:

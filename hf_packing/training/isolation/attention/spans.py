@@ -2,19 +2,11 @@
 
 from functools import cached_property
 
-import numpy as np
 import torch
 
 from hf_packing.core.ragged import Ints, offsets_of, ranges
-from hf_packing.training.batches.layout import Batch, Layout
+from hf_packing.training.batches.layout import FLASH_ARGUMENTS, Batch, Layout
 from hf_packing.training.batches.transfers import Indices
-
-FLASH_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
-
-
-def flash_arguments(lengths: Ints) -> Batch:
-    edges, longest = torch.from_numpy(offsets_of(lengths).astype(np.int32)), int(lengths.max())
-    return dict(zip(FLASH_ARGUMENTS, (edges, edges, longest, longest), strict=True))
 
 
 class Spans:

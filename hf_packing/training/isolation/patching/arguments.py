@@ -6,11 +6,10 @@ from transformers import PreTrainedModel
 from hf_packing.compat.torch import compiling_one_graph, is_replica
 from hf_packing.core import columns as c
 from hf_packing.core.errors import IsolationError
-from hf_packing.training.batches.layout import SEGMENT_IDS, Batch, infer_segments
+from hf_packing.training.batches.layout import FLASH_ARGUMENTS, SEGMENT_IDS, Batch, infer_segments, may_show_boundaries
 from hf_packing.training.batches.loss import LOSS_ITEMS, STEP_ITEMS, WEIGHT_BITS
 from hf_packing.training.batches.transfers import HostCopies
 from hf_packing.training.isolation.attention.call import Call
-from hf_packing.training.isolation.attention.spans import FLASH_ARGUMENTS
 
 #: The arguments of a call that may share. Any other, such as pixels or ``is_causal``, may tell equal ids apart.
 _KNOWN = {c.INPUT_IDS, c.POSITION_IDS, c.ATTENTION_MASK, SEGMENT_IDS, *FLASH_ARGUMENTS}
@@ -39,10 +38,10 @@ def is_only_text(inputs: Batch) -> bool:
 
 
 def refuse_packs_in_classifier(inputs: Batch, call: Call) -> None:
-    positions = None if compiling_one_graph() else inputs.get(c.POSITION_IDS)
-    if positions is None or positions.ndim != 2:
+    tokens, has_text_positions = tokens_in(inputs), getattr(inputs.get(c.POSITION_IDS), "ndim", 2) == 2
+    if compiling_one_graph() or tokens is None or not has_text_positions or not may_show_boundaries(inputs):
         return
-    if (call.on_host(infer_segments(inputs, positions.shape)) > 1).any():
+    if (call.on_host(infer_segments(inputs, tokens.shape[:2])) > 1).any():
         raise IsolationError("this head would give one output for a whole pack: make the batch with PackedCollator")
 
 

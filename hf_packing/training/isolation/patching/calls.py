@@ -9,10 +9,9 @@ from transformers import PreTrainedModel
 
 from hf_packing.core import columns as c
 from hf_packing.core.errors import IsolationError, SetupError
-from hf_packing.training.batches.layout import SEGMENT_IDS, Batch, padding_mask
+from hf_packing.training.batches.layout import FLASH_ARGUMENTS, SEGMENT_IDS, SEQ_IDX, Batch, padding_mask
 from hf_packing.training.batches.transfers import upload
 from hf_packing.training.isolation.attention.call import Call, current_call, running
-from hf_packing.training.isolation.attention.spans import FLASH_ARGUMENTS
 from hf_packing.training.isolation.behaviour import Method, Options
 from hf_packing.training.isolation.groups import PaddedGroups, call_in_groups, groups_for, join_outputs
 from hf_packing.training.isolation.patching.arguments import has_own_mask
@@ -22,7 +21,7 @@ from hf_packing.training.isolation.patching.losses import HeadLoss
 from hf_packing.training.isolation.patching.mixers import PLAN, Plan
 from hf_packing.training.isolation.patching.triage import Triage
 
-_BOUNDARIES = (*FLASH_ARGUMENTS, "seq_idx")
+_BOUNDARIES = (*FLASH_ARGUMENTS, SEQ_IDX)
 
 
 class Calls:
@@ -109,7 +108,7 @@ class Calls:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _run_on_rows(self, backbone: PreTrainedModel, forward: Forward, inputs: Batch, call: Call) -> Any:
-        groups = PaddedGroups(call.layout, groups_for(backbone, call.layout, call.method))
+        groups = PaddedGroups(call.layout, groups_for(backbone, call.layout, call.method, call.most_groups))
         self.triage.count(call, call.layout.size, sum(real.size for real in groups.real))
         rows, with_mask = without(inputs, "return_dict"), False
         if not call.has_fillers:

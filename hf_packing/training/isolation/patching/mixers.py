@@ -13,7 +13,7 @@ from hf_packing.compat.torch import unrecorded
 from hf_packing.core import columns as c
 from hf_packing.core.errors import IsolationError
 from hf_packing.core.ragged import ranges
-from hf_packing.training.batches.layout import Batch, Layout
+from hf_packing.training.batches.layout import SEQ_IDX, Batch, Layout
 from hf_packing.training.batches.transfers import to_host, upload
 from hf_packing.training.isolation.attention.call import Call, isolated_call
 from hf_packing.training.isolation.attention.kernels import dtype_used
@@ -58,10 +58,11 @@ class Plan:
     def groups(self, in_one_row: bool) -> PaddedGroups:
         if in_one_row not in self._groups:
             spans = self.call.spans
-            layout = Layout.of_one_row(np.array([spans.keys.size])) if in_one_row else spans.keys
-            self._groups[in_one_row] = groups = PaddedGroups(
-                layout, [np.arange(1)] if in_one_row else fixed_groups(layout)
-            )
+            if in_one_row:
+                groups = PaddedGroups.of_one_row(spans.keys.size)
+            else:
+                groups = PaddedGroups(spans.keys, fixed_groups(spans.keys, self.call.most_groups))
+            self._groups[in_one_row] = groups
             groups.batch_shape = spans.queries.shape
             if spans.key_tokens is not None:
                 groups.read_from(spans.key_tokens, spans.query_places())
@@ -78,7 +79,7 @@ def _boundaries(spans: Spans, device: torch.device) -> Batch:
     """Under the names that transformers hands to the kernels of linear attention, and of convolutions and Mamba 2."""
     edges = spans.for_one_call(device)[0]["cu_seq_lens_k"]
     tokens = torch.arange(spans.keys.size, device=device, dtype=edges.dtype)
-    return {"cu_seq_lens_q": edges, "seq_idx": torch.searchsorted(edges[1:], tokens, right=True, out_int32=True)[None]}
+    return {"cu_seq_lens_q": edges, SEQ_IDX: torch.searchsorted(edges[1:], tokens, right=True, out_int32=True)[None]}
 
 
 def run_mixer(model: PreTrainedModel, module: torch.nn.Module, forward: Forward, inputs: Batch) -> Any:
@@ -97,7 +98,7 @@ def _mix(model: PreTrainedModel, module: torch.nn.Module, forward: Forward, plan
     if name is None:
         raise IsolationError(f"{type(module).__name__} is not given one vector for each token")
     unmasked = inputs | {c.ATTENTION_MASK: None} if c.ATTENTION_MASK in inputs else inputs
-    if not _takes_boundaries(model, module, forward, unmasked, name):
+    if plan.call.most_groups == 1 or not _takes_boundaries(model, module, forward, unmasked, name):
         return call_in_groups(forward, inputs if is_as_it_came else unmasked, plan.groups(in_one_row=False))
     if is_as_it_came:
         return forward(**inputs)
@@ -133,7 +134,7 @@ def _takes_boundaries(model: PreTrainedModel, module: Any, forward: Forward, inp
 def _passes_trial(forward: Forward, inputs: Batch, name: str) -> bool:
     """``inputs[name]`` is the hidden states. Noise stands in for them, so that all ranks find the same."""
     states, count, is_changed = inputs[name], _TRIAL.size, np.repeat(_IS_CHANGED, _TRIAL.lengths)
-    first_token = PaddedGroups(Layout.of_one_row(np.array([count])), [np.arange(1)])
+    first_token = PaddedGroups.of_one_row(count)
     first_token.batch_shape = states.shape[:2]
     first_token.read_from(np.zeros(count, np.int64), np.zeros(0, np.int64))
     (sample,) = split_inputs(inputs, first_token)

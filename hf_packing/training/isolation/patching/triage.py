@@ -9,7 +9,15 @@ from hf_packing.compat.torch import compiling_one_graph
 from hf_packing.compat.transformers import attention_implementation
 from hf_packing.core import columns as c
 from hf_packing.core.errors import IsolationError, SetupError
-from hf_packing.training.batches.layout import SEGMENT_IDS, Batch, Layout, infer_segments, padding_mask, text_positions
+from hf_packing.training.batches.layout import (
+    SEGMENT_IDS,
+    Batch,
+    Layout,
+    infer_segments,
+    may_show_boundaries,
+    padding_mask,
+    text_positions,
+)
 from hf_packing.training.batches.loss import STEP_ITEMS
 from hf_packing.training.batches.marks import MarkedIds
 from hf_packing.training.isolation.attention.call import Call
@@ -72,6 +80,9 @@ class Triage:
             self._plan_padded(call, inputs)
         elif call.segments is None and self._may_hold_packs(inputs):
             self._keep_in_step(call, tokens_in(inputs), self.method())
+        elif call.has_packs and inputs.get(SEGMENT_IDS) is None and has_peers() and self._needs_cache(inputs):
+            # A rank whose row is one example keeps its cache, and so can have no fillers.
+            call.most_groups = call.most_groups if self._may_compress_padded(inputs) else 1
         return call
 
     def method(self) -> Method:
@@ -93,7 +104,7 @@ class Triage:
         segments, positions, tokens = inputs.get(SEGMENT_IDS), inputs.get(c.POSITION_IDS), tokens_in(inputs)
         if tokens is None or has_own_mask(inputs):
             return
-        if segments is None and positions is not None and is_plain(inputs):
+        if segments is None and may_show_boundaries(inputs) and is_plain(inputs):
             segments = self._inferred_segments(call, inputs, is_marked)
         if segments is None:
             if is_marked:
@@ -147,9 +158,10 @@ class Triage:
 
     def _may_hold_packs(self, inputs: Batch) -> bool:
         """Whether another rank's call with the same arguments may."""
-        is_text = getattr(inputs.get(c.POSITION_IDS), "ndim", None) == 2 and inputs.get("pixel_values") is None
-        is_text = is_text and tokens_in(inputs) is not None
-        return is_text and is_ordinary(inputs) and not self._needs_cache(inputs) and not compiling_one_graph()
+        if not may_show_boundaries(inputs) or tokens_in(inputs) is None or compiling_one_graph():
+            return False
+        has_images = getattr(inputs.get(c.POSITION_IDS), "ndim", 2) != 2 or inputs.get("pixel_values") is not None
+        return is_ordinary(inputs) and not has_images and not self._needs_cache(inputs)
 
     def _keep_in_step(self, call: Call, tokens: torch.Tensor, method: Method) -> None:
         """For a batch whose values have it run as it came. It makes as many calls as any other would."""
