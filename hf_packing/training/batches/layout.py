@@ -114,6 +114,8 @@ def _begins_for_kernels(batch: Row, shape: Sequence[int]) -> list[torch.Tensor]:
     if (edges := batch.get(FLASH_ARGUMENTS[0])) is not None and shape[0] == 1:
         tokens = torch.arange(shape[1], device=edges.device, dtype=edges.dtype)
         numbers.append(torch.searchsorted(edges, tokens, right=True)[None])
+    ids = batch.get(c.INPUT_IDS)  # some loops leave the boundaries on the host
+    numbers = numbers if ids is None else [each.to(ids.device) for each in numbers]
     return [torch.diff(each, prepend=each[:, :1] - 1) != 0 for each in numbers]
 
 

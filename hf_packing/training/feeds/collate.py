@@ -121,7 +121,7 @@ def _with_boundaries(rows: Sequence[Row], batch: Batch) -> Batch:
         if (labels.numpy()[untrained] != c.IGNORE).any():
             raise IsolationError(f"the trainer's collator would train tokens that the rows do not train: {USE_OURS}")
     is_real = found.per_token(np.ones(sum(lengths), np.int64))
-    return {**batch, SEGMENT_IDS: segments * is_real} if c.POSITION_IDS in batch else batch
+    return {**batch, SEGMENT_IDS: segments * is_real} if layout.may_show_boundaries(batch) else batch
 
 
 def _has_weights(row: Row) -> bool:

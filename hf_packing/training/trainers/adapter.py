@@ -22,7 +22,7 @@ from hf_packing.compat.trainer import (
 from hf_packing.core import columns as c
 from hf_packing.core.attributes import setting, setting_all
 from hf_packing.core.errors import DataError, IsolationError
-from hf_packing.training.batches.layout import SEGMENT_IDS, Batch
+from hf_packing.training.batches.layout import SEGMENT_IDS, Batch, may_show_boundaries
 from hf_packing.training.batches.loss import LOSS_ITEMS, STEP_ITEMS, WEIGHT_BITS, exact_weights
 from hf_packing.training.batches.marks import marked
 from hf_packing.training.feeds.collate import USE_OURS, IdleBatch
@@ -115,7 +115,9 @@ class TrainerAdapter:
         self.steps.begin(batches)
         if not batches or not isinstance(batches[0], Mapping) or not self.loading.takes_over:
             return batches, step_items
-        has_boundaries = SEGMENT_IDS in batches[0] or c.POSITION_IDS in batches[0] or is_classifier(self.trainer.model)
+        has_boundaries = (
+            SEGMENT_IDS in batches[0] or may_show_boundaries(batches[0]) or is_classifier(self.trainer.model)
+        )
         if rows.has_packs and self.run.feed is None and not has_boundaries:
             raise IsolationError(f"the trainer's own loader gives packs without their boundaries: {USE_OURS}")
         is_unlabelled = c.LABELS not in batches[0] and is_classifier(self.trainer.model)

@@ -39,7 +39,7 @@ class Calls:
             # Only a router's loss reads the head's mask, to leave the padding out.
             inputs[c.ATTENTION_MASK] = (call.segments > 0).long()
             inputs.setdefault(c.POSITION_IDS, call.positions)
-        if call.segments is not None and self.triage.behaviour.causal:
+        if (call.segments is not None or call.has_fillers) and self.triage.behaviour.causal:
             inputs["use_cache"] = False
         with running(call):
             return self.loss(module, forward, inputs, call)
@@ -80,14 +80,12 @@ class Calls:
         return outputs
 
     def _run(self, is_backbone: bool, module: Any, forward: Forward, inputs: Batch, call: Call) -> Any:
-        if call.segments is None and not (call.has_fillers and is_backbone):
+        if call.segments is None and not call.has_fillers:
             return forward(**inputs)
         if self.triage.behaviour.causal:
             inputs["use_cache"] = False
-        if call.has_fillers and call.method == Method.LAYERS:
-            return forward(**inputs, **{PLAN: Plan(call)})
         if call.has_fillers:
-            return self._run_on_rows(module, forward, inputs, call)
+            return self._run_with_fillers(module, forward, inputs, call) if is_backbone else forward(**inputs)
         if call.tree is None and not has_own_mask(inputs):
             # Without a mask, transformers moves the model's rule to each example's start, but not an image's block.
             inputs[c.ATTENTION_MASK] = torch.ones_like(call.positions) if call.has_images else None
@@ -106,6 +104,13 @@ class Calls:
             inputs[c.POSITION_IDS] = call.positions
         return forward(**{**without(inputs, *_BOUNDARIES), PLAN: Plan(call)} if self.triage.has_mixers else inputs)
 
+    def _run_with_fillers(self, backbone: PreTrainedModel, forward: Forward, inputs: Batch, call: Call) -> Any:
+        if call.method == Method.LAYERS:
+            return forward(**inputs, **{PLAN: Plan(call)})
+        if inputs.get(c.POSITION_IDS) is not None:
+            inputs[c.POSITION_IDS] = inputs[c.POSITION_IDS].expand(call.layout.shape)
+        return self._run_on_rows(backbone, forward, inputs, call)
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _run_on_rows(self, backbone: PreTrainedModel, forward: Forward, inputs: Batch, call: Call) -> Any:
         groups = PaddedGroups(call.layout, groups_for(backbone, call.layout, call.method, call.most_groups))
@@ -114,8 +119,6 @@ class Calls:
         if not call.has_fillers:
             rows = without(rows, c.POSITION_IDS, c.ATTENTION_MASK, *_BOUNDARIES)
             with_mask = call.method == Method.PADDED and not self.triage.behaviour.causal
-        elif rows.get(c.POSITION_IDS) is not None:
-            rows[c.POSITION_IDS] = rows[c.POSITION_IDS].expand(call.layout.shape)
         with running(Call(call.config)):
             outputs = call_in_groups(forward, rows, groups, with_mask)
         return outputs.to_tuple() if inputs.get("return_dict") is False else outputs

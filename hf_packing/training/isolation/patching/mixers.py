@@ -112,13 +112,8 @@ def _takes_boundaries(model: PreTrainedModel, module: Any, forward: Forward, inp
     if states.is_cpu:  # none of those kernels runs there
         return False
     function = getattr(forward, "func", None) or getattr(forward, "__func__", forward)
-    mode = (
-        module.training,
-        getattr(model, "use_kernels", None),
-        states.device,
-        dtype_used(states.device, states.dtype),
-    )
-    kind, verdicts = (type(module), function, repr(_convolutions(module)), *mode), _verdicts.setdefault(model, {})
+    code = (type(module), function, repr(_convolutions(module)), module.training, getattr(model, "use_kernels", None))
+    kind, verdicts = (*code, states.device, dtype_used(states.device, states.dtype)), _verdicts.setdefault(model, {})
     if kind not in verdicts:
         try:
             with unrecorded(), torch.no_grad(), without_dropout(module):

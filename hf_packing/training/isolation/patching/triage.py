@@ -1,6 +1,7 @@
 """Telling how a call of a prepared model is run: as packs, as a tree of its prefixes, or as it came."""
 
 from collections import Counter
+from functools import partial
 
 import torch
 from transformers import AttentionMaskInterface, PreTrainedModel
@@ -132,9 +133,8 @@ class Triage:
     def _read_packs(self, call: Call, inputs: Batch, may_share: bool) -> None:
         call.layout, positions = Layout.of(call.on_host(call.segments)), inputs.get(c.POSITION_IDS)
         if positions is None:
-            call.positions = positions = call.on_host.upload(
-                call.layout.positions(self.first_position), tokens_in(inputs).device
-            )
+            counted = call.layout.positions(self.first_position)
+            call.positions = positions = call.on_host.upload(counted, tokens_in(inputs).device)
         if may_share:
             self._plan_tree(call, inputs[c.INPUT_IDS], call.on_host(positions))
 
@@ -194,22 +194,19 @@ class Triage:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _plan_padded(self, call: Call, inputs: Batch) -> None:
-        ids, given = inputs[c.INPUT_IDS], inputs.get(c.POSITION_IDS)
-        real, labels = real_on_host(call, inputs), inputs.get(c.LABELS)
+        ids, given, mask = inputs[c.INPUT_IDS], inputs.get(c.POSITION_IDS), padding_mask(inputs)
+        real = real_on_host(call, inputs)
+        labels = None if inputs.get(c.LABELS) is None else call.on_host(inputs[c.LABELS])
         has_positions = given is not None or self.behaviour.counts_left_padding or real[:, 0].all()
-        if has_positions and self.padding_is_unread(
-            call.on_host(ids), real, labels if labels is None else call.on_host(labels)
-        ):
-            first, last = self.first_position, self.first_position + ids.shape[1]
+        counted = partial(torch.arange, self.first_position, self.first_position + ids.shape[1])
+        if has_positions and self.padding_is_unread(call.on_host(ids), real, labels):
             call.layout = Layout.of(real.long())
-            self._plan_tree(
-                call, ids, torch.arange(first, last, device="cpu") if given is None else call.on_host(given)
-            )
+            self._plan_tree(call, ids, counted(device="cpu") if given is None else call.on_host(given))
         if call.tree is None:
-            return self._keep_in_step(call, ids, Method.LAYERS)
-        mask = padding_mask(inputs)
-        call.segments = torch.ones_like(ids) if mask is None else mask.long()
-        call.positions = (torch.arange(first, last, device=ids.device) if given is None else given).expand(ids.shape)
+            self._keep_in_step(call, ids, Method.LAYERS)
+        else:
+            call.segments = torch.ones_like(ids) if mask is None else mask.long()
+            call.positions = (counted(device=ids.device) if given is None else given).expand(ids.shape)
 
     def _plan_tree(self, call: Call, ids: torch.Tensor, positions_on_host: torch.Tensor) -> None:
         tokens, positions = (each.expand(ids.shape).numpy().ravel() for each in (call.on_host(ids), positions_on_host))
