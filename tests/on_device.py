@@ -18,6 +18,7 @@ import torch
 from datasets import Dataset
 from models import PAIRED, gradients, tiny
 from simulated_device import DEVICE, TYPE, counting, events
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import hf_packing as hp
 from hf_packing.training.batches.transfers import to_host, upload_and_keep
@@ -102,7 +103,9 @@ def one_pass(name, rows, half=True, flash=False, padded=False, faults=(), checkp
 
         enable_selective_activation_checkpointing(model)
     if checkpoint:
-        model.activation_checkpointing_enable({"use_reentrant": checkpoint == "reentrant"})
+        products = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+        kept = {"context_fn": products} if checkpoint == "keeping products" else {}
+        model.activation_checkpointing_enable({"use_reentrant": checkpoint == "reentrant", **kept})
     rows = rows if weight == 1 else [row | {"loss_weights": [weight] * len(row["labels"])} for row in rows]
     packs = Dataset.from_list(rows).pack(2048, **{"max_target_length": 2048} if name in PAIRED else {})
     batch = hp.PaddingCollator(model.config)(rows) if padded else hp.PackedCollator(model)(list(packs))

@@ -73,7 +73,7 @@ def test_loss_weights_wait_once_more(one_pass, loss_only):
     assert found.events["waits"] == 2
 
 
-@pytest.mark.parametrize("checkpoint", ["plain", "reentrant", "selective"])
+@pytest.mark.parametrize("checkpoint", ["plain", "reentrant", "selective", "keeping products"])
 def test_the_trials_do_not_disturb_a_checkpointed_layer(one_pass, checkpoint):
     found = one_pass("qwen3_5_text", ONE_PROMPT, checkpoint=checkpoint)
     assert_right_and_quick(found, varlen=2, causal_conv1d_fn=2, chunk_gated_delta_rule=2)
