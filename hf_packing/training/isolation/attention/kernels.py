@@ -19,11 +19,13 @@ from hf_packing.training.isolation.groups import take_copies
 #: One of transformers' attention functions, and its queries, keys and values.
 Attention = Callable[..., Any]
 States = Sequence[torch.Tensor]
+#: The heads and their size, of the queries and of the keys.
+_Shapes = tuple[torch.Size, torch.Size]
 #: Options of an attention function that change the scores in ways that the variable-length kernel does not.
 _BEYOND_VARLEN = ("softcap", "s_aux", "position_bias")
 #: The queries of each trial's two spans. Above 128, torch 2.14 may run cuDNN in place of FlashAttention.
 _TRIAL_LENGTHS = ((15, 9), (200, 70))
-#: Several times the rounding of bfloat16, and a third of what one wrong key among 200 changes.
+#: Several times the rounding of bfloat16.
 _TRIAL_TOLERANCE = 0.03
 
 
@@ -87,28 +89,32 @@ def _has_varlen(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 @cache
-def _varlen_is_right(
-    device: torch.device, dtype: torch.dtype, shapes: tuple[torch.Size, torch.Size], kind: Reach, is_tree: bool
-) -> bool:
+def _varlen_is_right(device: torch.device, dtype: torch.dtype, shapes: _Shapes, kind: Reach, is_tree: bool) -> bool:
     """Tried once for each kind of call, because what the kernel supports depends on the card and on torch's release."""
-    with unrecorded(), torch.inference_mode(False), torch.enable_grad():
-        try:
-            results = [
-                _trial(device, dtype, shapes, Reach(*(side if side < 1 else first // 4 for side in kind)), spans)
-                for first, second in _TRIAL_LENGTHS
-                for spans in [_two_spans(first, second, shared=first * 3 // 4 * is_tree)]
-            ]
-            found, expected = ([each for result in side for each in result] for side in zip(*results, strict=True))
-            pairs = zip(to_host(found), expected, strict=True)
-            error = float(torch.stack([(mine - right).norm() / right.norm() for mine, right in pairs]).max())
-            failure = None if error <= _TRIAL_TOLERANCE else f"its results are off by {error:.2g}"
-        except torch.OutOfMemoryError:
-            raise
-        except (ImportError, TypeError, ValueError, RuntimeError, AssertionError) as refusal:
-            failure = str(refusal).partition("\n")[0]
+    try:
+        with unrecorded(), torch.inference_mode(False), torch.enable_grad():
+            error = _error_of_trials(device, dtype, shapes, kind, is_tree)
+        failure = None if error <= _TRIAL_TOLERANCE else f"its results are off by {error:.2g}"
+    except torch.OutOfMemoryError:
+        raise
+    except (ImportError, TypeError, ValueError, RuntimeError, AssertionError) as refusal:
+        failure = str(refusal).partition("\n")[0]
     if failure is not None:
         warnings.warn(f"variable-length attention is not usable here, so sdpa is used: {failure}", stacklevel=1)
     return failure is None
+
+
+def _error_of_trials(device: torch.device, dtype: torch.dtype, shapes: _Shapes, kind: Reach, is_tree: bool) -> float:
+    """The largest, over the outputs and the gradients. A side of ``kind`` is 1 where there is a window."""
+    found, expected = [], []
+    for first, second in _TRIAL_LENGTHS:
+        reach = Reach(*(first // 4 if side == 1 else side for side in kind))
+        spans = _two_spans(first, second, shared=first * 3 // 4 if is_tree else 0)
+        of_the_kernel, plain = _trial(device, dtype, shapes, reach, spans)
+        found += of_the_kernel
+        expected += plain
+    pairs = zip(to_host(found), expected, strict=True)
+    return float(torch.stack([(mine - right).norm() / right.norm() for mine, right in pairs]).max())
 
 
 def _two_spans(first: int, second: int, shared: int) -> Spans:
@@ -117,7 +123,7 @@ def _two_spans(first: int, second: int, shared: int) -> Spans:
 
 
 def _trial(
-    device: torch.device, dtype: torch.dtype, shapes: tuple[torch.Size, torch.Size], reach: Reach, spans: Spans
+    device: torch.device, dtype: torch.dtype, shapes: _Shapes, reach: Reach, spans: Spans
 ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """The kernel's output and gradients, and those of plain attention on the host."""
     generator, count, scale = torch.Generator().manual_seed(0), spans.queries.shape[1], 1.5 * shapes[0][1] ** -0.5

@@ -10,9 +10,8 @@ from transformers.masking_utils import and_masks, packed_sequence_mask_function,
 from hf_packing.core import columns as c
 from hf_packing.core.errors import IsolationError
 from hf_packing.training.batches.layout import FLASH_ARGUMENTS, Batch
-from hf_packing.training.isolation.attention import kernels
 from hf_packing.training.isolation.attention.call import Call
-from hf_packing.training.isolation.attention.kernels import Attention, States
+from hf_packing.training.isolation.attention.kernels import Attention, States, flash, varlen, varlen_takes
 from hf_packing.training.isolation.attention.rules import ALL, NO_SHORTCUT, Reach, Rule, reach_of
 
 
@@ -31,12 +30,12 @@ class LazyMask:
 
     def whole(self) -> Any:
         """The mask itself, for whole rows, in the form that the attention implementation takes."""
-        rule, tree, device = self.request["mask_function"], self.call.tree, self.request["device"]
+        rule, tree = self.request["mask_function"], self.call.tree
         if tree is None:
             rule = and_masks(rule, packed_sequence_mask_function(self.call.segments))
-        return self.build(
-            **self.request | NO_SHORTCUT | {"mask_function": tree.on_paths(rule, device) if tree else rule}
-        )
+        else:
+            rule = tree.on_paths(rule, self.request["device"])
+        return self.build(**{**self.request, **NO_SHORTCUT, "mask_function": rule})
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def attend(self, function: Attention, module: torch.nn.Module, qkv: States, options: Batch) -> torch.Tensor:
@@ -48,11 +47,9 @@ class LazyMask:
         of_the_rows = (c.POSITION_IDS, *(() if self.call.tree is None else FLASH_ARGUMENTS))
         options = {name: option for name, option in options.items() if name not in of_the_rows}
         if self.is_for_flash:
-            outputs = kernels.flash(function, module, states, spans, options)
-        elif (
-            self.implementation == "sdpa" and self._reach and kernels.varlen_takes(states, spans, self._reach, options)
-        ):
-            outputs = kernels.varlen(states, spans, self._reach, options.get("scaling"))
+            outputs = flash(function, module, states, spans, options)
+        elif self.implementation == "sdpa" and (reach := self._reach) and varlen_takes(states, spans, reach, options):
+            outputs = varlen(states, spans, reach, options.get("scaling"))
         else:
             outputs = self._attend_in_rectangles(function, module, states, options)
         return outputs.unflatten(0, shape)
