@@ -9,13 +9,13 @@ from crossing import ROWS, TOKENIZER, WEIGHTED, outcomes
 from datasets import Dataset, IterableDataset, load_dataset
 from helpers import on_ranks, run_python, without_patches
 from models import ONE_SGD_STEP, examples, one_by_one, tiny, tiny_with_vision, trained_once
-from training.test_loss_weights import by_hand
-from training.test_masking import ROWS as MASKABLE
-from training.test_masking import tokenizer as mask_tokenizer
 from transformers import Trainer, TrainingArguments
 from trl import SFTConfig, SFTTrainer, pack_dataset
 
 import hf_packing as hp
+from training.test_loss_weights import by_hand
+from training.test_masking import ROWS as MASKABLE
+from training.test_masking import tokenizer as mask_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("error:hf_packing has switched")
 EXPECTED = one_by_one(tiny("llama"), ROWS, shifted=True)[2]

@@ -11,11 +11,11 @@ import transformers
 from crossing import ROWS, TOKENIZER, WEIGHTED
 from models import LLAMA, one_by_one, packed_step, tiny, trained_once
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
-from training.test_any_trainer import EXPECTED, arguments, assert_step
-from training.test_loss_weights import by_hand
 from transformers import Trainer
 
 import hf_packing as hp
+from training.test_any_trainer import EXPECTED, arguments, assert_step
+from training.test_loss_weights import by_hand
 
 pytestmark = pytest.mark.filterwarnings("error:hf_packing has switched")
 PAD = hp.PaddingCollator(TOKENIZER)
