@@ -34,15 +34,20 @@ def host_copies_for(inputs: Batch) -> HostCopies:
 def is_only_text(inputs: Batch) -> bool:
     """Whether equal ids at equal positions, after equal prefixes, have equal outputs."""
     given = {name for name, value in inputs.items() if value is not None}
-    return getattr(inputs.get(c.POSITION_IDS), "ndim", 2) == 2 and c.INPUT_IDS in given and given <= _KNOWN
+    return not has_image_positions(inputs) and c.INPUT_IDS in given and given <= _KNOWN
 
 
 def refuse_packs_in_classifier(inputs: Batch, call: Call) -> None:
-    tokens, has_text_positions = tokens_in(inputs), getattr(inputs.get(c.POSITION_IDS), "ndim", 2) == 2
-    if compiling_one_graph() or tokens is None or not has_text_positions or not may_show_boundaries(inputs):
+    tokens = tokens_in(inputs)
+    if compiling_one_graph() or tokens is None or has_image_positions(inputs) or not may_show_boundaries(inputs):
         return
     if (call.on_host(infer_segments(inputs, tokens.shape[:2])) > 1).any():
         raise IsolationError("this head would give one output for a whole pack: make the batch with PackedCollator")
+
+
+def has_image_positions(inputs: Batch) -> bool:
+    """Those of text are one for each token."""
+    return getattr(inputs.get(c.POSITION_IDS), "ndim", 2) != 2
 
 
 def tokens_in(inputs: Batch) -> torch.Tensor:
@@ -65,13 +70,13 @@ def is_ordinary(inputs: Batch) -> bool:
 
 
 def is_padding_only(real: torch.Tensor, labels: torch.Tensor | None) -> bool:
-    """Whether each row is one run of tokens, and no loss depends on the outputs at its padding."""
+    """Whether each row is one run of tokens, and no loss depends on the outputs at its padding. On the host."""
     runs = torch.diff(real.long(), prepend=real.new_zeros(len(real), 1)).clamp(min=0).sum(dim=1)
     if (runs > 1).any() or not runs.any():
         return False
     if labels is None or labels.shape != real.shape:
         return True
-    return not ((labels[:, 1:] != c.IGNORE) & ~real[:, :-1].to(labels.device)).any()
+    return not ((labels[:, 1:] != c.IGNORE) & ~real[:, :-1]).any()
 
 
 def has_own_mask(inputs: Batch) -> bool:

@@ -27,6 +27,7 @@ from hf_packing.training.isolation.model_parts import first_position, has_peers,
 from hf_packing.training.isolation.patching.arguments import (
     LOST_BOUNDARIES,
     check_flash_boundaries,
+    has_image_positions,
     has_own_mask,
     host_copies_for,
     is_only_text,
@@ -160,7 +161,7 @@ class Triage:
         """Whether another rank's call with the same arguments may."""
         if not may_show_boundaries(inputs) or tokens_in(inputs) is None or compiling_one_graph():
             return False
-        has_images = getattr(inputs.get(c.POSITION_IDS), "ndim", 2) != 2 or inputs.get("pixel_values") is not None
+        has_images = has_image_positions(inputs) or inputs.get("pixel_values") is not None
         return is_ordinary(inputs) and not has_images and not self._needs_cache(inputs)
 
     def _keep_in_step(self, call: Call, tokens: torch.Tensor, method: Method) -> None:
